@@ -26,6 +26,9 @@ class Blocked(Operator):
     result: Blocking | None
     name = "blocked"
 
+    def __post_init__(self) -> None:
+        self.__dict__.update(quantizes=self.op.quantizes)
+
     def meaning(self, *operands: Any) -> jax.Array:
         return _meaning(self, *operands)
 

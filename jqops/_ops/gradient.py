@@ -98,8 +98,8 @@ def _forward(call: Call, traced: list[CustomVJPPrimal]) -> tuple[tuple[jax.Array
     codes, passes = integer_forward(call.op, dataclasses.replace(context, for_gradient=True), operands)
     wanted = tuple(leaf.perturbed for leaf in traced)
     learns_scale = call.join(wanted)[0].out.scale is True
-    kept = [None if at in getattr(call.op, "forward_only", ()) else frozen(x) for at, x in enumerate(operands)]
-    if not learns_scale and not any(isinstance(x, QArray) for x in operands):
+    kept = [None if at in call.op.forward_only else frozen(x) for at, x in enumerate(operands)]
+    if call.op.quantizes and not learns_scale:
         # Quantizing is the identity to a gradient, so the float input need not be kept.
         kept = [np.zeros(0, x.dtype) for x in operands]
     saved = _Saved(tuple(kept), context.out, codes if learns_scale else None, passes, wanted)
@@ -114,7 +114,7 @@ def _backward(call: Call, saved: _Saved, cotangents: tuple[Any, Any]) -> tuple[l
 
     # Joining the slots of `gradients` in place of the leaves shows where each gradient belongs.
     context_slots, slots = call.join([_Slot(index, wanted) for index, wanted in enumerate(saved.wanted)])
-    if saved.codes is None and not any(isinstance(x, QArray) for x in saved.operands):
+    if call.op.quantizes and saved.codes is None:
         if isinstance(slots[0], _Slot) and slots[0].wanted:
             gradients[slots[0].index] = _masked(cotangent, saved.passes).astype(saved.operands[0].dtype)
         return (gradients,)
@@ -127,22 +127,19 @@ def _backward(call: Call, saved: _Saved, cotangents: tuple[Any, Any]) -> tuple[l
             variables[slot.index] = operand.qparams.scale if by_scale else real(operand)
             positions[position] = slot.index, by_scale
 
-    # The mask already accounts for a fused activation, whose own gradient would need the forward pass again.
-    function = getattr(call.op, "before_activation", call.op.meaning)
-
     def meaning(values: dict[int, jax.Array]) -> jax.Array:
         reals = list(map(real, saved.operands))
         for position, (index, by_scale) in positions.items():
             operand = saved.operands[position]
             reals[position] = _with_scale(operand, values[index]) if by_scale else values[index]
-        return function(*reals).astype(jnp.float32)
+        # The mask already accounts for a fused activation, whose own gradient would need the forward pass again.
+        return call.op.before_activation(*reals).astype(jnp.float32)
 
     unrounded, pull_back = jax.vjp(meaning, variables)
     for index, gradient in pull_back(_masked(cotangent, saved.passes))[0].items():
         gradients[index] = gradient
     if saved.codes is not None:
-        if function != call.op.meaning:
-            unrounded = activate(unrounded, call.op.activation)  # type: ignore[attr-defined]
+        unrounded = activate(unrounded, call.op.activation)
         gradients[context_slots.out.scale.index] = _step_size_gradient(saved, unrounded, cotangent)
     return (gradients,)
 

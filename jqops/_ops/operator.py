@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -126,6 +126,12 @@ class Operator(abc.ABC):
     elementwise: ClassVar[bool] = False
     # What quantized operands give: a QArray, the float meaning, or plain integers.
     gives: ClassVar[Literal["codes", "reals", "indices"]] = "codes"
+    # Positions of the operands that the float meaning ignores, so that they are not saved for the backward pass.
+    forward_only: ClassVar[tuple[int, ...]] = ()
+    # Whether it only rounds one float operand, whose gradient then needs no saved values.
+    quantizes: ClassVar[bool] = False
+    # A key of `CLAMPS` to fuse. Subclasses that offer it make it a field; an annotation here would put it first.
+    activation = cast(str | None, None)
 
     @abc.abstractmethod
     def meaning(self, *operands: Any) -> jax.Array:
@@ -134,6 +140,10 @@ class Operator(abc.ABC):
     @abc.abstractmethod
     def integer(self, context: Context, *operands: Any) -> Codes:
         """The target's own arithmetic, on frozen QArrays whose leaves may each be concrete or traced."""
+
+    def before_activation(self, *operands: Any) -> jax.Array:
+        """What the backward pass differentiates: `meaning`, which may leave out `activation` as the mask covers it."""
+        return self.meaning(*operands)
 
     def check_shapes(self, *shapes: Any) -> None:  # noqa: B027
         """Raises if operands of these shapes (None for an absent one) do not fit, quantized or not."""

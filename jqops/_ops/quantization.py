@@ -21,6 +21,7 @@ from .rescaling import requantized_steps
 class Quantize(Operator):
     name = "quantize"
     plain_operands = (0,)
+    quantizes = True
     per_channel = True
     elementwise = True
 

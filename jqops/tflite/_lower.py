@@ -108,7 +108,7 @@ def _lower_operator(lowering: Lowering, op: Operator, inputs: Sequence[int], out
     y = rule(lowering, op, inputs, full_range(out))
     if out is None:
         return y
-    return _within(lowering, lowering.converted(y, out.dtype), out, getattr(op, "activation", None))
+    return _within(lowering, lowering.converted(y, out.dtype), out, op.activation)
 
 
 def _within(lowering: Lowering, x: int, qparams: QParams | None, activation: str | None) -> int:

@@ -135,8 +135,8 @@ class Lowering:
         self.origins[y] = self.name
         if len(self.shape(y)) > MAX_RANK:
             raise Inexpressible(f"it needs shape {self.shape(y)}, and TFLite stops at {MAX_RANK} axes. Merge some.")
-        if activation := getattr(op, "activation", None):
-            self.limits[y] = self.bounds(self.qparams(y), activation)
+        if op.activation:
+            self.limits[y] = self.bounds(self.qparams(y), op.activation)
         elif isinstance(op, Movement) and not isinstance(op, Pad) and op.gives == "codes" and inputs[0] in self.limits:
             self.limits[y] = self.limits[inputs[0]]
         return y
