@@ -12,7 +12,7 @@ from ._arithmetic.fixed_point import Rounding
 
 
 class Formula(enum.Enum):
-    """The ways in which a target's operator departs from a 31-bit multiplier derived in double."""
+    """The ways in which a target's operator departs from TFLite Micro's, whose 31-bit multipliers come from doubles."""
 
     FLOAT32_PRODUCT = enum.auto()  # the two scales multiply in float32
     FLOAT32_PRODUCT_PER_TENSOR = enum.auto()  # likewise, unless the kernel's are per-channel
@@ -21,6 +21,9 @@ class Formula(enum.Enum):
     INT16_MULTIPLIER = enum.auto()  # a 15-bit mantissa and a flooring shift, for 8-bit codes
     TRUNCATING = enum.auto()  # quantizes by a reciprocal, toward zero
     NEON_FLOAT = enum.auto()  # Arm Compute Library's float32 kernels, for 8-bit codes
+    FLOAT32_TABLE = enum.auto()  # a table of the float function, worked out in float32
+    DOUBLE_TABLE = enum.auto()  # likewise, in double
+    COARSE_TABLE = enum.auto()  # interpolates a short table, which jqops does not model
 
 
 def _private(default: Any) -> Any:
@@ -47,6 +50,11 @@ class Target:
     _formulas: tuple[tuple[str, Formula], ...] = _private(())
     _lacks: frozenset[str] = _private(frozenset())
 
+    def __post_init__(self) -> None:
+        # With a known name and none of its data, it would silently compute as TFLite Micro does.
+        if not self._roundings:
+            raise TypeError(f"Target: cannot be made directly. Use jq.get_target({self.name!r}).")
+
     def _formula(self, operator: str, dtype: np.dtype) -> Formula | None:
         formulas = dict(self._formulas)
         return formulas.get(f"{operator}/{dtype}", formulas.get(operator))
@@ -72,7 +80,17 @@ TARGETS = {
     target.name: target
     for target in (
         Target("tflite_micro", _roundings=_TFLITE_ROUNDINGS),
-        Target("litert", _roundings=_TFLITE_ROUNDINGS, _formulas=_each(Formula.DOUBLE, "dense")),
+        Target(
+            "litert",
+            _roundings=_TFLITE_ROUNDINGS,
+            _formulas=(
+                ("dense", Formula.DOUBLE),
+                ("hard_swish", Formula.FLOAT32_RATIO),
+                *_each(Formula.FLOAT32_TABLE, "sigmoid tanh"),
+                ("softmax", Formula.DOUBLE_TABLE),
+                ("rsqrt/int16", Formula.COARSE_TABLE),
+            ),
+        ),
         Target(
             "ethos_u",
             _roundings=(
@@ -85,6 +103,7 @@ TARGETS = {
                 *_each(Formula.FLOAT32_RATIO, "multiply relu relu6 leaky_relu"),
                 *_each(Formula.FLOAT32_PRODUCT_PER_TENSOR, "dense batch_matmul"),
                 *_each(Formula.FLOAT32_PRODUCT, "conv2d/uint8 conv_transpose2d/uint8 dense/uint8"),
+                *_each(Formula.DOUBLE_TABLE, "sigmoid tanh"),
             ),
             _lacks=_SAMPLING,
         ),

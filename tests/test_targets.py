@@ -35,6 +35,11 @@ def test_a_rounding_that_the_target_lacks(target, rounding):
         jq.get_target(target, rounding=rounding)
 
 
+def test_a_target_is_not_made_from_a_name_alone():
+    with pytest.raises(TypeError, match=r"jq.get_target\('litert'\)"):
+        jq.Target("litert")
+
+
 def test_an_operator_that_the_target_lacks():
     x = jq.QArray([1], jq.QParams(1.0))
     with pytest.raises(ValueError, match="multiply: target 'acl' lacks this operator"):

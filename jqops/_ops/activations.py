@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arithmetic.double import Double
 from .._arithmetic.fixed_point import Multiplier, rescale
 from .._arithmetic.floats import INT32_MAX, divide, round_half_away, to_int32
 from .._arithmetic.staging import Value, array_module, staged
@@ -23,8 +22,8 @@ from .._targets import DEFAULT_TARGET, TargetLike
 from .apply import apply
 from .lookup import Table, apply_table
 from .operator import EIGHT_BIT, Codes, Context, Operand, Operator, as_operand
-from .rescaling import product_ratio, requantized_steps, same_values
-from .unary import changes_type, floating, in_one_type, is_litert, qparams_of, static_number
+from .rescaling import product_ratio, quotient_multiplier, requantized_steps, same_values
+from .unary import changes_type, floating, in_one_type, qparams_of, static_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,8 +127,7 @@ class HardSwish(Operator):
         xp = array_module(x.qparams, context.out)
 
         def multiplier(scale: Value) -> tuple[Value, Value]:
-            ratio = Double.of(fine_scale).over(scale)
-            mantissa, exponent = Multiplier.of(ratio.rounded(24) if is_litert(context.target) else ratio)
+            mantissa, exponent = quotient_multiplier(self.name, context, fine_scale, scale)
             return xp.minimum(((mantissa >> 15) + 1) >> 1, 32767), exponent
 
         def doubled(values: Value, times: Value) -> Value:

@@ -20,11 +20,11 @@ from .._arithmetic.tables import every_code, take, take_by_code
 from .._arithmetic.transcendental import inverse_roots, square_root
 from .._qarray import QArray, assemble, centered, real_values
 from .._qparams import QParams, reach
-from .._targets import DEFAULT_TARGET, TargetLike, get_target
+from .._targets import DEFAULT_TARGET, Formula, TargetLike, get_target
 from .apply import apply, checked_context
 from .blocked import logical_type
 from .operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, Shape, as_operand
-from .unary import floating, in_one_type, is_litert, qparams_of, unsaturated
+from .unary import floating, in_one_type, qparams_of, unsaturated
 
 Function = Callable[[jax.Array], jax.Array]
 
@@ -124,7 +124,7 @@ class Rsqrt(Operator):
         return _without_infinite_slopes(jax.lax.rsqrt, floating(x))
 
     def check_codes(self, context: Context, x: QArray) -> None:
-        if is_litert(context.target) and x.dtype == np.int16:
+        if context.target._formula(self.name, x.dtype) is Formula.COARSE_TABLE:
             raise self.error(
                 "LiteRT's int16 RSQRT interpolates a coarse table, which jqops does not model. Call jq.rsqrt or "
                 "jq.layer_norm with target='litert', which uses a full table, or keep target 'tflite_micro'."
@@ -230,7 +230,7 @@ def rsqrt(x: Operand, *, out: QParams | None = None, target: TargetLike = DEFAUL
     """
 
     def root(x: Operand, out: QParams | None) -> Operand:
-        if qparams_of(x) is not None and x.dtype == np.int16 and is_litert(get_target(target)):
+        if qparams_of(x) is not None and get_target(target)._formula("rsqrt", x.dtype) is Formula.COARSE_TABLE:
             return apply_table(Lookup(_saturating_rsqrt), x, out, target)
         return apply(Rsqrt(), x, out=out, target=target)
 

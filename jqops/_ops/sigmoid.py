@@ -20,11 +20,11 @@ from .._arithmetic.staging import Value, array_module, is_traced, materialize, s
 from .._arithmetic.tables import every_code, interpolate, sigmoid_table, take_by_code, thresholds
 from .._qarray import QArray, centered
 from .._qparams import QParams
-from .._targets import DEFAULT_TARGET, TargetLike
+from .._targets import DEFAULT_TARGET, Formula, TargetLike
 from .apply import apply, checked_context
 from .blocked import logical_type
 from .operator import Codes, Context, Operand, Operator, as_operand
-from .unary import PROBABILITIES, changes_type, converted, floating, is_litert, qparams_of, widened
+from .unary import PROBABILITIES, changes_type, converted, floating, qparams_of, widened
 
 _SIGNED_UNITS: dict[np.dtype, QParams] = {
     np.dtype("int8"): QParams(2**-7),
@@ -57,14 +57,16 @@ class Squash(Operator):
     def default_out(self, x: QArray) -> QParams:
         return self.fixed[x.dtype]
 
-    def tabulates_floats(self, context: Context, x: QArray) -> bool:
-        """Whether the kernel quantizes the float function. Only LiteRT has one for uint8."""
-        by_target = is_litert(context.target) or context.target.name == "ethos_u"
-        return x.dtype == np.uint8 or (x.dtype == np.int8 and by_target)
+    def table_type(self, context: Context, x: QArray) -> type | None:
+        """The type in which the kernel tabulates the float function; None if it works in fixed point."""
+        formula = context.target._formula(self.name, x.dtype)
+        if x.dtype == np.int16 or (x.dtype == np.int8 and formula is None):  # uint8 has no fixed-point kernel
+            return None
+        return np.float64 if formula is Formula.DOUBLE_TABLE else np.float32
 
     def check_codes(self, context: Context, x: QArray) -> None:
         out, fixed = context.out, self.fixed[x.dtype]
-        if out.dtype != x.dtype or (self.tabulates_floats(context, x) and not is_traced(out) and out != fixed):
+        if out.dtype != x.dtype or (self.table_type(context, x) and not is_traced(out) and out != fixed):
             raise self.error(f"the kernel gives {fixed}, not {out}. Requantize its result instead.")
 
     def integer(self, context: Context, x: QArray) -> Codes:
@@ -73,8 +75,7 @@ class Squash(Operator):
             return Codes(self.interpolated(self.position(x)).astype(np.int16))
         values, scale = every_code(x.dtype) - staged(x.qparams.zero_point), staged(x.qparams.scale)
         lowest = fixed.qmin - int(fixed.zero_point)
-        if self.tabulates_floats(context, x):
-            real = np.float64 if context.target.name == "ethos_u" else np.float32
+        if real := self.table_type(context, x):
             table = _passed(values, scale, thresholds(self.float_steps, lowest, real)) + fixed.qmin
         else:
             xp, multiplier = array_module(values, scale), Multiplier.of(Double.of(scale).scaled(27))

@@ -19,11 +19,11 @@ from .._arithmetic.tables import interpolate, softmax_tables, take
 from .._arithmetic.transcendental import exp_of_negative, leading_zeros, scaled, shift_down, times
 from .._qarray import QArray
 from .._qparams import QParams
-from .._targets import DEFAULT_TARGET, TargetLike
+from .._targets import DEFAULT_TARGET, Formula, TargetLike
 from .apply import apply, checked_context
 from .operator import EIGHT_BIT, Codes, Context, Operand, Operator, Shape, as_operand, normalize_axes
 from .shape import transpose
-from .unary import PROBABILITIES, converted, floating, is_litert, static_number
+from .unary import PROBABILITIES, converted, floating, static_number
 
 LONGEST_ROW = 2**19 - 1
 # What the 8-bit kernel writes into int16.
@@ -144,7 +144,8 @@ def _log_of_sum(terms: jax.Array, bits: int) -> jax.Array:
 
 
 def _softmax_16(context: Context, below: jax.Array, scale: Double) -> jax.Array:
-    exp_table, reciprocal_table = softmax_tables(np.float64 if is_litert(context.target) else np.float32)
+    in_double = context.target._formula("softmax", context.out.dtype) is Formula.DOUBLE_TABLE
+    exp_table, reciprocal_table = softmax_tables(np.float64 if in_double else np.float32)
     # The table's 65,535 steps span [−10, 0].
     multiplier = Multiplier.of(scale.times(np.float32(6553.5)))
     position = rescale(-below, multiplier, context.target.rounding, bound=65535, limit=2**16)

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._arithmetic.staging import is_traced
 from .._qparams import QParams
-from .._targets import Target, TargetLike
+from .._targets import TargetLike
 from .gradient import without_gradient
 from .operator import UP_TO_16_BITS, Context, Operand, as_operand
 from .quantization import requantize
@@ -24,10 +24,6 @@ PROBABILITIES: dict[np.dtype, QParams] = {
     np.dtype("uint8"): QParams(2**-8, 0, np.uint8),
     np.dtype("int16"): QParams(2**-15, 0, np.int16),
 }
-
-
-def is_litert(target: Target) -> bool:
-    return target.name == "litert"
 
 
 def qparams_of(x: Operand) -> Any:
