@@ -110,6 +110,37 @@ def test_shape_arithmetic_and_float_edges(tmp_path):
     np.testing.assert_array_equal(y, np.repeat(expected, 3, 0))
 
 
+def test_arithmetic_on_constants(tmp_path):
+    file = File()
+    table, known = file.input((16, 2), *IN), file.constant
+    a, b = known([7, -7, 7, -7]), known([2, 2, -3, -3])
+
+    def integers(code, inputs, shape=(4,), *options, **fields):
+        return file.apply(code, inputs, file.tensor(shape, "int32"), *options, output=False, **fields)
+
+    results = [integers(code, [a, b]) for code in ("DIV", "FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM")]
+    results += [
+        integers("SUB", [b, known([-1, 3, 0, 2])], (4,), "Sub"),
+        integers("NEG", [a]),
+        integers("FILL", [known([4]), known(5)]),
+        integers("RANGE", [known(6), known(-5), known(-3)]),
+        integers("REDUCE_PROD", [known([[1, 2], [-2, 3], [0, 4], [-1, -5]]), known([-1])], (4,), "Reducer"),
+    ]
+    # Each result picks rows of the input, which shows its values in the output.
+    for result in results:
+        rows = integers("ADD", [result, known(8)], (4,), "Add")
+        file.apply("GATHER", [table, rows], file.tensor((4, 2), *IN), "Gather")
+    graph = check(file, tmp_path, "litert", target="litert")
+    assert {node.op.name for node in graph.nodes} == {"gather"}
+
+
+def test_embedding_lookup(tmp_path):
+    file = File()
+    ids = file.input((4,), "int32", data=[4, 0, 4, 2])
+    file.apply("EMBEDDING_LOOKUP", [ids, file.constant((5, 3, 2), *IN)], file.tensor((4, 3, 2), *IN))
+    check(file, tmp_path)
+
+
 def test_transposed_convolution_with_a_shape_input(tmp_path):
     file = File()
     sizes = file.input((4,), "int32", data=[1, 7, 9, 2])
