@@ -62,6 +62,14 @@ def test_compare(file, capsys, tmp_path):
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_options_may_come_before_the_inputs(file, capsys):
+    assert main(["compare", "m.tflite", "--isolated", "absent.npy"]) == 1
+    assert "absent.npy: No such file" in capsys.readouterr().err
+    for wrong in ("compare m.tflite --exact x.npy", "inspect m.tflite x.npy"):
+        with pytest.raises(SystemExit, match="2"):
+            main(wrong.split())
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -28,7 +28,7 @@ _INPUTS_HELP = (
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = _parsed(arguments)
     try:
         report = options.command(tflite.load(options.model, target=options.target), options)
         text = json.dumps(report.data, allow_nan=False) if options.json else report.text
@@ -46,6 +46,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _parsed(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    options, rest = parser.parse_known_args(arguments)
+    # argparse ends a list of positionals at the first option, as in `compare MODEL --isolated INPUT`.
+    if rest and "inputs" in options and not any(word.startswith("-") for word in rest):
+        options.inputs = [*options.inputs, *rest]
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return options
 
 
 def _parser() -> argparse.ArgumentParser:
