@@ -23,7 +23,7 @@ from ._ops.operator import Operand
 from ._ops.quantization import quantize
 from ._qarray import QArray, real_values
 from ._qparams import aligned
-from ._targets import TargetLike, get_target
+from ._targets import TARGETS, Target, TargetLike, get_target
 from ._text import printable, table
 
 _NAME_WIDTH = 44
@@ -143,6 +143,10 @@ def compare(
     """
     if not isinstance(graph, Graph):
         raise TypeError(f"compare: expected a jq.Graph, got a {type(graph).__name__}. Freeze it with jq.capture first.")
+    if not isinstance(against, Target) and not (isinstance(against, str) and against in ("float", *TARGETS)):
+        raise ValueError(
+            f"compare: got against={against!r}. Choose 'float' or a target: {', '.join(map(repr, TARGETS))}."
+        )
     structure, constants = parts(graph)
     other = None if against == "float" else parts(graph.with_target(against))[0]
     nodes = [node for node in structure.nodes if structure.tensors[node.output].dtype.kind in "iu"]

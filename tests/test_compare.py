@@ -53,6 +53,11 @@ def test_against_a_target_is_what_the_runtimes_show(tmp_path):
     assert jq.compare(graph, X, against="litert", isolated=True).layers[2].differing == 0
 
 
+def test_an_unknown_reference(graph):
+    with pytest.raises(ValueError, match=r"against='float32'.*'float'.*'litert'"):
+        jq.compare(graph, X, against="float32")
+
+
 def test_batch_of_a_graph_that_mixes_its_leading_axis():
     graph = jq.capture(lambda x: jq.mean(x, (0, 1)), jq.QArray(X.codes[:1], IN))
     found = jq.compare(graph, X, against="tflite_micro")

@@ -40,6 +40,7 @@ def test_importing_needs_neither_flax_nor_tflite():
         (lambda: jq.QArray(np.int8([8]), jq.QParams(1.0, bits=4)), r"\[-8, 7\]"),
         (lambda: jq.quantize(np.zeros((2, 3)), jq.QParams([1.0, 2.0], axis=1)), r"quantize.*\(3,\).*got shape \(2,\)"),
         (lambda: jq.quantize(np.zeros(2), jq.QParams([1.0, 2.0], axis=3)), "axis=3"),
+        (lambda: jq.dequantize(np.int8([1])), "plain int8 array.*no scale"),
         (lambda: jq.quantize(np.zeros(2), 0.1), "expected a jq.QParams"),
         (lambda: jq.quantize(np.zeros(2), jq.QParams(0.1), target="tflite"), "tflite_micro"),
     ],

@@ -57,6 +57,11 @@ def test_wrong_kind_of_file(content, cause, tmp_path):
         loaded(content, tmp_path)
 
 
+def test_content_in_place_of_a_path(own):
+    with pytest.raises(TypeError, match="expected a path, got bytes"):
+        tflite.load(own)
+
+
 def test_compiled_by_vela(own, tmp_path):
     with pytest.raises(ValueError, match="already compiled by Vela"):
         loaded(packed(vela.compiled(own)), tmp_path)

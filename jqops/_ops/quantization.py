@@ -13,7 +13,7 @@ from .._qarray import QArray, real_values
 from .._qparams import CODE_DTYPES, QParams, aligned, check_fits
 from .._targets import DEFAULT_TARGET, Formula, TargetLike
 from .apply import apply
-from .operator import Codes, Context, Operand, Operator, as_operand
+from .operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, as_operand
 from .rescaling import requantized_steps
 
 
@@ -94,12 +94,18 @@ def quantize(x: Any, qparams: QParams, *, target: TargetLike = DEFAULT_TARGET) -
 def dequantize(q: Operand) -> jax.Array:
     """The float32 values scale · (code − zero_point). A plain float array is returned as it is.
 
-    Packed data gives its logical values.
+    Packed data gives its logical values. Bare 8-bit or 16-bit codes are refused, since they have no scale.
 
     >>> import jqops as jq
     >>> jq.dequantize(jq.quantize([0.3, 0.8], jq.QParams(0.25)))
     Array([0.25, 0.75], dtype=float32)
     """
+    q = as_operand("dequantize", q)
+    if not isinstance(q, QArray) and q.dtype in UP_TO_16_BITS:
+        raise TypeError(
+            f"dequantize: got a plain {q.dtype} array of shape {q.shape}, which has no scale. Pass "
+            "jq.QArray(codes, qparams); a graph's results have the parameters in graph.outputs."
+        )
     return apply(Dequantize(), q)
 
 

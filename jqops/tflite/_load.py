@@ -39,6 +39,8 @@ def load(path: str | os.PathLike[str], *, target: TargetLike | None = None) -> G
     Raises:
         ValueError: if the file is damaged, too large, not fully quantized, or has unsupported operators.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"tflite.load: expected a path, got {type(path).__name__}. Pass the name of a .tflite file.")
     chosen = None if target is None else get_target(target)
     with open(os.fspath(path), "rb") as file:
         size = os.fstat(file.fileno()).st_size
