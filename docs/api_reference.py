@@ -16,7 +16,11 @@ HEADER = """# API reference
 
 The examples run as doctests. Every operator takes QArrays and computes in integers; given plain arrays and no
 `out`, it returns its float meaning. [The support matrix](support.md) lists their types and targets.
+
+A class shown without a signature has a private constructor: its instances come from the library's functions.
 """
+# Their constructors take private parts, or would stop them from gaining fields.
+MADE_BY_THE_LIBRARY = {"Comparison", "Graph", "Module", "Packed", "Placement", "QuantizedModel", "Report", "Target"}
 
 
 def public_modules():
@@ -51,7 +55,8 @@ def _described(name, value):
         return [_fenced("text", textwrap.fill(f"{name} = {tuple(value)!r}", 100, break_on_hyphens=False))]
     if not inspect.isclass(value):
         return [_signature(name, value), markdown(docstring(value))]
-    parts = [_signature(name, value.__init__) if inspect.isfunction(value.__init__) else ""]
+    constructed = inspect.isfunction(value.__init__) and name not in MADE_BY_THE_LIBRARY
+    parts = [_signature(name, value.__init__) if constructed else ""]
     parts.append(markdown(docstring(value)))
     members = {}
     for owner in reversed(value.__mro__):
