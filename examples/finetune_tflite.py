@@ -13,10 +13,14 @@ import numpy as np
 import optax
 from flax import nnx
 from sklearn.datasets import load_digits
-from tflite_micro.python.tflite_micro import runtime
 
 import jqops as jq
 from jqops import nn, tflite
+
+try:
+    from tflite_micro.python.tflite_micro import runtime
+except ImportError:  # few platforms have a wheel
+    runtime = None
 
 
 @nnx.jit
@@ -47,9 +51,12 @@ def make_original(images, labels, path):
     tflite.save(jq.capture(nn.quantize_model(model, [images]), images[:1]), path)
 
 
-def run_on_micro(path, images):
-    """The file's logits, one image at a time."""
-    graph, interpreter, rows = tflite.load(path), runtime.Interpreter.from_file(str(path)), []
+def run_file(path, images):
+    """The file's logits: from TFLite Micro, one image at a time, if it is installed."""
+    graph = tflite.load(path)
+    if runtime is None:
+        return np.asarray(jq.dequantize(graph(images)))
+    interpreter, rows = runtime.Interpreter.from_file(str(path)), []
     for codes in np.asarray(jq.quantize(images, graph.inputs[0].qparams).codes):
         interpreter.set_input(codes[None], 0)
         interpreter.invoke()
@@ -70,13 +77,14 @@ def main(folder):
     tflite.save(jq.capture(model, shifted[:1]), tuned)
 
     images, labels = shifted[held_out], labels[held_out]
-    before, after = (run_on_micro(path, images) for path in (original, tuned))
+    before, after = (run_file(path, images) for path in (original, tuned))
     in_training = np.concatenate(
         [train_step(*nnx.clone((model, optimizer)), *batch) for batch in zip(np.split(images, 5), np.split(labels, 5))]
     )
     accuracies = [np.mean(logits.argmax(-1) == labels) for logits in (before, after)]
     differing = np.count_nonzero(after != in_training)
-    print("accuracy on shifted digits, on TFLite Micro: {:.1%} before, {:.1%} after".format(*accuracies))
+    where = "on TFLite Micro" if runtime else "in jqops (tflite-micro is not installed)"
+    print(f"accuracy on shifted digits, {where}: {accuracies[0]:.1%} before, {accuracies[1]:.1%} after")
     print(f"the saved file against the training forward pass: {differing} of {after.size} codes differ")
     return *accuracies, differing
 
