@@ -27,8 +27,6 @@ from jqops import nn, tflite
 
 MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 BATCH = 4
-# In 8 bits, close logits among a thousand tie. The pooling and the last layer are a small part of the work.
-RULES = [nn.Rule("mean", activation_bits=16), nn.Rule("fc", activation_bits=16)]
 
 
 def conv(inputs, outputs, size, stride, rngs):
@@ -111,16 +109,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", nargs="?", type=Path, default=Path(os.environ.get("JQOPS_DATA", ""), "imagenet-500"))
     parser.add_argument("--calibration", default="minmax", choices=("minmax", "percentile", "mse"))
+    parser.add_argument("--seed", type=int, default=0, help="chooses the 64 images that calibrate")
     parser.add_argument("--output", type=Path, default=Path("resnet18.tflite"))
     options = parser.parse_args()
     paths = sorted(options.folder.glob("*.jpg"))
     if len(paths) <= 64 or not all(path.stem.isdigit() for path in paths):
         parser.error(f"{options.folder} must hold more than 64 images, named by class as in 002.jpg")
-    paths = list(np.random.default_rng(0).permutation(paths))
+    paths = list(np.random.default_rng(options.seed).permutation(paths))
     calibration, judged = paths[:64], paths[64:]
 
     float_model = pretrained()
-    model = nn.quantize_model(float_model, batches(calibration), rules=RULES, calibration=options.calibration)
+    model = nn.quantize_model(float_model, batches(calibration), calibration=options.calibration)
     images = next(batches(judged))
     graph = jq.capture(model, images[:1])
 

@@ -27,6 +27,7 @@ from ..._qarray import QArray, assemble, carrier_of
 from ..._qparams import QParams
 from ..._targets import Target
 from .masks import PENALTY
+from .rounding import balanced
 from .steps import LINEAR, SHARING, Step
 from .terms import Term, constant_value
 
@@ -95,6 +96,8 @@ class Run:
         if step.op in SHARING:
             for constant in (value for value, x in zip(operands, step.inputs) if isinstance(x, Term)):
                 self._watch(step, lambda constant=constant: jnp.asarray(constant, jnp.float32))  # type: ignore[misc]
+        for position, (producer, views) in step.rectified.items():
+            self._forget_rectified(producer, views, operands[1 - position])
         if self.ranges is None:
             result = _in_float(step, operands)
             if step.op not in SHARING:
@@ -118,6 +121,15 @@ class Run:
         elif step.op not in SHARING:
             self._watch(step, lambda: _in_float(step, [*map(real, operands)]))
         return _call(step, operands, out=out, target=self.target)
+
+    def _forget_rectified(self, producer: Step, views: Sequence[Step], other: Operand) -> None:
+        """relu(x + other) is zero for every x below −other, so the range of x need not tell those apart."""
+        if producer.range_name is not None and producer.range_name in self.watched:
+            (x,) = self.seen[producer.range_name]
+            for view in reversed(views):
+                x = _call(view, [x])
+            floor = jnp.minimum(-jax.lax.stop_gradient(jnp.asarray(real(other), jnp.float32)), 0)
+            self.seen[producer.range_name] = [jnp.where(x < floor, floor, x)]
 
     def _watch(self, step: Step, reals: Callable[[], jax.Array]) -> None:
         if step.range_name is not None and step.range_name in self.watched:
@@ -147,7 +159,8 @@ def _in_float(step: Step, operands: Sequence[Any]) -> jax.Array:
 def _quantized_constants(step: Step, operands: list[Any], out: QParams) -> list[Any]:
     if step.op in LINEAR:
         x, kernel, bias = operands
-        return [x, jq.quantize_kernel(kernel, bits=step.weight_bits, bias=bias, input_qparams=x.qparams), bias]
+        codes = jq.quantize_kernel(kernel, bits=step.weight_bits, bias=bias, input_qparams=x.qparams)
+        return [x, balanced(codes, kernel) if step.op == "conv2d" else codes, bias]
     if step.op in ("layer_norm", "gather"):
         return operands
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .rules import Rule, chosen
-from .steps import INHERITING, LINEAR, MOVES, PRESCRIBED, SHARING, Step, ordered
+from .steps import INHERITING, LINEAR, MOVES, PRESCRIBED, SHARING, Step, count_readers, ordered, sole_producer
 
 _INT8, _INT16 = np.dtype(np.int8), np.dtype(np.int16)
 _UNQUANTIZED = ("input", "float", "dequantize", "argmax")
@@ -29,7 +29,18 @@ def assign(results: Sequence[Step], rules: Sequence[Rule]) -> list[Step]:
     for step in ordered(results):
         if _has_own_range(step) or (step.op in SHARING and step.grid is None):
             step.range_name = formats.group(step).name
+    _mark_rectified(results)
     return results
+
+
+def _mark_rectified(results: Sequence[Step]) -> None:
+    readers = count_readers(results)
+    for step in readers:
+        if step.op == "add" and step.options.get("activation") in ("relu", "relu6"):
+            for position, x in enumerate(step.inputs):
+                producer, views = sole_producer(x, lambda x: readers[x] == 1)  # a constant has no readers
+                if producer is not None and _has_own_range(producer) and producer.op != "quantize":
+                    step.rectified[position] = producer, views
 
 
 def _has_own_range(step: Step) -> bool:

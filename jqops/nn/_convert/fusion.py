@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,8 +24,7 @@ def fuse(results: Sequence[Step]) -> Sequence[Step]:
 
 def _rewritten(results: Sequence[Step], rewrite: Callable[[Step, Callable[[Step], bool]], Step]) -> list[Step]:
     """Replaces each step in turn. `rewrite` is also told how to see whether a step has only one reader."""
-    order = steps.ordered(results)
-    readers = collections.Counter([*results, *(x for step in order for x in step.sources)])
+    order, readers = steps.ordered(results), steps.count_readers(results)
     replaced: dict[Any, Step] = {}
     for step in order:
         step.inputs = tuple(replaced.get(x, x) for x in step.inputs)
@@ -34,15 +32,6 @@ def _rewritten(results: Sequence[Step], rewrite: Callable[[Step, Callable[[Step]
             replaced[step] = new
             readers[new] += readers[step] - (new in step.inputs)
     return [replaced.get(result, result) for result in results]
-
-
-def _producer(x: Step, has_one_reader: Callable[[Step], bool]) -> tuple[Step | None, list[Step]]:
-    """The step that computes `x` for this reader alone, and the views between, last first."""
-    views = []
-    while has_one_reader(x) and x.op in VIEWS:
-        views.append(x)
-        x = x.inputs[0]
-    return x if has_one_reader(x) and x.grid is None else None, views
 
 
 def _per_channel(constant: Term | None, shape: Sequence[int], views: Sequence[Step] = ()) -> Any:
@@ -78,7 +67,7 @@ def _fold_affine(step: Step, has_one_reader: Callable[[Step], bool]) -> Step:
     if step.op != "affine" or step.shape != step.inputs[0].shape or not step.ndim:
         return step
     x, scale, offset = step.inputs
-    producer, views = _producer(x, has_one_reader)
+    producer, views = steps.sole_producer(x, has_one_reader)
     if producer is None:
         return step
     if producer.op in LINEAR or producer.op == "layer_norm":
@@ -114,7 +103,7 @@ def _fuse_activation(step: Step, has_one_reader: Callable[[Step], bool]) -> Step
     unit_clip = step.op == "clip" and step.options == {"low": -1, "high": 1}
     if not (unit_clip or step.op in ("relu", "relu6")):
         return step
-    producer, _ = _producer(step.inputs[0], has_one_reader)
+    producer, _ = steps.sole_producer(step.inputs[0], has_one_reader)
     if producer is None or producer.op not in _CLAMPING or "activation" in producer.options:
         return step
     producer.options["activation"] = "relu_n1_to_1" if unit_clip else step.op

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -46,6 +47,8 @@ class Step:
     dtype: Any = None
     weight_bits: int = 8
     range_name: str | None = None
+    # For each operand that only this sum reads, before a ReLU: the step that computes it, and the views between.
+    rectified: dict[int, tuple[Step, list[Step]]] = dataclasses.field(default_factory=dict)
 
     @property
     def ndim(self) -> int:
@@ -61,6 +64,19 @@ Value: TypeAlias = Step | Term
 
 def ordered(results: Iterable[Step]) -> list[Step]:
     return in_order(results, lambda step: step.sources)
+
+
+def count_readers(results: Sequence[Step]) -> collections.Counter[Step]:
+    return collections.Counter([*results, *(x for step in ordered(results) for x in step.sources)])
+
+
+def sole_producer(x: Step, has_one_reader: Callable[[Step], bool]) -> tuple[Step | None, list[Step]]:
+    """The step that computes `x` for this reader alone, and the views between, last first."""
+    views = []
+    while has_one_reader(x) and x.op in VIEWS:
+        views.append(x)
+        x = x.inputs[0]
+    return x if has_one_reader(x) and x.grid is None else None, views
 
 
 def unary(op: str, x: Step, origin: Origin, **options: Any) -> Step:
