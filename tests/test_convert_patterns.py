@@ -70,6 +70,8 @@ CASES = {
     "prelu": (lambda rngs: nnx.PReLU(), SEQUENCE, "relu clip multiply add"),
     "softmaxes": (plain(lambda x: (nnx.softmax(x, 1), nnx.log_softmax(x))), SEQUENCE, "softmax log_softmax"),
     "causal mask": (plain(lambda x: nnx.softmax(x + jnp.where(CAUSAL, 0, -1e9))), SEQUENCE, "mask softmax"),
+    "mask first": (plain(lambda x: nnx.softmax(np.float32(~CAUSAL) * -1e4 + x)), SEQUENCE, "mask softmax"),
+    "wrapped angles": (plain(lambda x: jnp.where(x < 0, x + 2 * np.pi, x)), SEQUENCE, "lookup"),
     "softmax where": (plain(lambda x: nnx.softmax(x, where=CAUSAL)), SEQUENCE, "mask softmax multiply"),
     "layer norm by hand": (plain(normalized_by_hand), SEQUENCE, "layer_norm"),
     "two-pass layer norm": (lambda rngs: nnx.LayerNorm(4, use_fast_variance=False, rngs=rngs), SEQUENCE, "layer_norm"),
@@ -77,6 +79,11 @@ CASES = {
         lambda rngs: nnx.Sequential(nnx.Conv(3, 2, (1, 1), rngs=rngs), nnx.relu, nnx.BatchNorm(2, rngs=rngs)),
         IMAGE,
         "conv2d conv2d",
+    ),
+    "batch norm left in training": (
+        lambda rngs: Applies(lambda self, x: self.norm(x, False), norm=nnx.BatchNorm(4, rngs=rngs)),
+        SEQUENCE,
+        "conv2d",
     ),
     "einsum left in training": (LeftInTraining, SEQUENCE, "dense dropout"),
     "channels first": (
@@ -203,12 +210,18 @@ ONES = np.ones((2, 4), np.float32)
         (lambda x: x if len(x) == 2 else -x, [ONES, ONES[:1]], {}, "other operators"),
         (lambda x, m: jnp.where(m > 0, x, 0), [(ONES, ONES * 0.5)], {}, "'input_1'.*uses it as a mask"),
         (lambda x, bias: nnx.softmax(x + bias), [(ONES, ONES * -1e9)], {}, "additive mask"),
+        (lambda x, bias: nnx.softmax(x + bias), [(ONES, ONES * -1e4)], {}, "additive mask"),
         (lambda x: x + jax.random.normal(jax.random.key(0), x.shape), [ONES], {}, "cannot convert"),
     ],
 )
 def test_bad_input_is_explained(function, batches, options, message):
     with pytest.raises(ValueError, match=message):
         nn.quantize_model(plain(function)(None), batches, **options)
+
+
+def test_labels_in_a_batch_are_explained():
+    with pytest.raises(TypeError, match=r"float32\[2, 4\], int32\[2\].*without labels"):
+        nn.quantize_model(plain(lambda x: x)(None), [(ONES, np.int32([0, 1]))])
 
 
 def test_an_unbound_linen_module_is_explained():

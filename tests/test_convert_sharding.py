@@ -20,12 +20,12 @@ def on_one_device():
     return sharded_run.run(jax.devices()[:1])
 
 
-def in_processes(folder, *arguments):
+def in_processes(folder, *arguments, module="tests.sharded_run"):
     """The results of one process for each list of arguments."""
     paths = [folder / f"{index}.npz" for index in range(len(arguments))]
     options = {"cwd": Path(__file__).parents[1], "env": os.environ | {"no_grpc_proxy": "127.0.0.1"}}
     processes = [
-        subprocess.Popen([sys.executable, "-m", "tests.sharded_run", path, *map(str, given)], **options)
+        subprocess.Popen([sys.executable, "-m", module, path, *map(str, given)], **options)
         for path, given in zip(paths, arguments)
     ]
     try:
@@ -44,8 +44,13 @@ def assert_same(sharded, expected):
     assert list(sharded["training"]) == ["all-reduce"] and list(sharded["inference"]) == []
 
 
+@slow
 def test_four_devices(on_one_device, tmp_path):
     assert_same(*in_processes(tmp_path, [4]), on_one_device)
+
+
+def test_four_devices_with_explicit_axes(on_one_device, tmp_path):
+    assert_same(*in_processes(tmp_path, [], module="tests.test_convert_sharding"), on_one_device)
 
 
 @slow
@@ -56,3 +61,11 @@ def test_two_processes(on_one_device, tmp_path):
         port = probe.getsockname()[1]
     for results in in_processes(tmp_path, [1, port, 0], [1, port, 1]):
         assert_same(results, on_one_device)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 4)
+    with jax.set_mesh(mesh := jax.make_mesh((4,), ("batch",), (jax.sharding.AxisType.Explicit,))):
+        sharded_run.Mesh = lambda *_: mesh
+        np.savez(sys.argv[1], **sharded_run.run(jax.devices()))

@@ -13,8 +13,10 @@ from flax import nnx
 
 import jqops as jq
 from jqops import nn
+from jqops._graph.graph import parts
 
 from . import zoo
+from .support import slow
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -96,6 +98,67 @@ def test_dead_channels_tiny_weights_and_batch_norm_after_relu(tmp_path):
     np.testing.assert_allclose(results[0], [[-1.2157, 0.5, 0]] * 2, atol=model.ranges["linear"].qparams.scale / 2)
     np.testing.assert_allclose(results[1], [[0], [-2]], atol=1e-6)
     zoo.assert_ships(model, [x], results, tmp_path / "model.tflite")
+
+
+@pytest.mark.parametrize("bits", [2, 8])
+def test_a_windows_rounding_errors_cancel(bits):
+    float_model, largest = zoo.build(lambda rngs: nnx.Conv(4, 3, (3, 4), rngs=rngs)), 2 ** (bits - 1) - 1
+    steps = np.random.default_rng(0).integers(-16 * largest, 16 * largest, (3, 4, 4, 3)) / 16
+    steps[0, 0, 0], steps[1, :, 1], steps[:, :, 2] = largest, 0, 0.25  # a scale of 1, pruned taps, equal taps
+    float_model.kernel.set_value(jnp.asarray(steps, jnp.float32))
+    x = X.reshape(2, 4, 4, 4)
+    graph = jq.capture(nn.quantize_model(float_model, [x], rules=[nn.Rule("*", weight_bits=bits)]), x)
+    errors = parts(graph)[1][graph.nodes[0].inputs[1]] - steps
+    assert np.abs(errors).max() < 1 and np.abs(errors.sum((0, 1))).max() <= 0.5
+    # No swap within a window would lessen the squared error.
+    assert np.ptp(errors, (0, 1)).max() <= 1
+
+
+def test_a_residual_range_leaves_out_what_the_relu_discards():
+    def call(self, x):
+        return nnx.relu(x + self.branch(x))
+
+    float_model = zoo.Applies(call, branch=nnx.Conv(1, 1, (1,), use_bias=False, rngs=nnx.Rngs(0)))
+    float_model.branch.kernel.set_value(jnp.full((1, 1, 1), -8.0))
+    x = np.float32([[[-0.25], [2]]])
+    model = nn.quantize_model(float_model, [x], ranges="moving")
+    assert bounds(model, "branch") == (-2, 2)  # the branch reaches -16
+    model.train()
+    np.testing.assert_allclose(model(x), [[[1.75], [0]]], atol=8 * 2.25 / 255)  # a step of the input, amplified
+    np.testing.assert_allclose(bounds(model, "branch"), (-2, 2), atol=8 * 2.25 / 255)
+
+
+def trained_once(float_model, x, **options):
+    """The converted model, and the results and gradients of a training step."""
+    model = nn.quantize_model(float_model, [x], **options)
+    gradient = nnx.grad(lambda model, x: ((y := model(x)).sum(), y), has_aux=True)
+    gradients, results = nnx.jit(gradient)(model, x)
+    assert results.dtype == np.float32
+    assert jax.tree.map(jax.typeof, gradients) == jax.tree.map(jax.typeof, nnx.state(model, nnx.Param))
+    return model, results
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(np.float64, marks=slow)])
+def test_other_float_types_under_strict_promotion(dtype, tmp_path):
+    def make(rngs):
+        options = {"dtype": dtype, "param_dtype": dtype, "rngs": rngs}
+        return nnx.Sequential(nnx.Conv(4, 2, (3,), **options), nnx.BatchNorm(2, **options))
+
+    x = X.reshape(4, 8, 4).astype(dtype)
+    with jax.enable_x64(dtype == np.float64), jax.numpy_dtype_promotion("strict"):
+        model, results = trained_once(float_model := zoo.build(make), x)
+        assert zoo.signal_to_noise(results, np.float32(zoo.float_results(float_model, x))) > 30
+        zoo.assert_ships(model, [x], results, tmp_path / "model.tflite")
+
+
+@slow
+@pytest.mark.parametrize("target", ["litert", "ethos_u"])
+def test_the_target_reaches_training_and_the_graph(target):
+    x = X.reshape(2, 4, 4, 4)
+    model, results = trained_once(zoo.build(zoo.MobileNetV2), x, target=target)
+    graph = jq.capture(model, x)
+    assert {node.target.name for node in graph.nodes} == {target}
+    np.testing.assert_array_equal(jq.dequantize(graph(x)), results)
 
 
 def test_rules_choose_widths_and_float(tmp_path):

@@ -12,30 +12,21 @@ from jax import Array
 
 from .._ops.operator import CLAMPS, activate
 from ._folding import fold_batch_norm
-from ._ranges import averaging_weight, update_average
+from ._ranges import Averaging, averaging_weight, update_average
 
 
-class FoldableBatchNorm(nnx.Module):
+class FoldableBatchNorm(Averaging):
     """Uses each batch's statistics while live. Frozen, or in eval mode, it folds into the weights."""
 
     def __init__(self, features: int, *, momentum: float = 0.9, epsilon: float = 1e-5) -> None:
+        super().__init__()
         self.momentum, self.epsilon = momentum, epsilon
-        self.use_running_average = False  # set by `train()` and `eval()`
         self.frozen_batch_norm = False
         self.scale = nnx.Param(jnp.ones(features, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(features, jnp.float32))
         self.mean = nnx.BatchStat(jnp.zeros(features, jnp.float32))
         self.var = nnx.BatchStat(jnp.ones(features, jnp.float32))
         self.batches = nnx.BatchStat(jnp.zeros((), jnp.float32))
-
-    def set_view(self, use_running_average: bool | None = None) -> None:
-        """Follows `nnx.view`.
-
-        Args:
-            use_running_average: whether to fold the running statistics.
-        """
-        if use_running_average is not None:
-            self.use_running_average = use_running_average
 
     @property
     def live(self) -> bool:

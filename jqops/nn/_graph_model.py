@@ -23,6 +23,7 @@ from .._ops.quantization import dequantize, quantize
 from .._ops.slicing import Gather
 from .._qarray import QArray, assemble
 from .._qparams import QParams, aligned
+from ._sharding import automatically_sharded
 
 
 def from_graph(graph: Graph) -> GraphModel:
@@ -123,6 +124,10 @@ def _trainable(structure: Structure, constants: Mapping[int, np.ndarray]) -> dic
 
 @functools.partial(jax.jit, static_argnums=0)
 def _forward(frozen: _Frozen, weights: Mapping[int, jax.Array], inputs: Sequence[Operand]) -> list[jax.Array]:
+    return automatically_sharded(lambda inputs, weights: (_results(frozen, weights, inputs), ()), inputs, weights)[0]
+
+
+def _results(frozen: _Frozen, weights: Mapping[int, jax.Array], inputs: Sequence[Operand]) -> list[jax.Array]:
     structure = frozen.structure
     constants = {index: structure.tensors[index].holding(data) for index, data in frozen.constants.items()}
     constants |= {index: frozen.quantized(index, weight) for index, weight in weights.items()}

@@ -21,6 +21,7 @@ from ._convert.rules import Rule
 from ._convert.sources import open_model
 from ._linen import linen_view
 from ._ranges import Range, RangeMode
+from ._sharding import automatically_sharded
 
 # Raised when the paths or the meaning of a model's state change.
 CHECKPOINT_FORMAT = 1
@@ -165,8 +166,12 @@ def _forward(
     key: jax.Array | None,
     inputs: Sequence[jax.Array],
 ) -> tuple[list[jax.Array], dict[str, jax.Array]]:
-    # The kernels do less when they know that a zero point is zero.
-    ranges = {name: q.replace(zero_point=0) if q.dtype == np.int16 else q for name, q in ranges.items()}
-    run = Run(weights, inputs, target, ranges, watched, key)
-    run.execute(program.steps)
-    return [run.values[step] for step in program.results], calibrating.extremes_of(program, run)
+    def forward(inputs: Sequence[jax.Array], state: Any) -> Any:
+        weights, ranges, key = state
+        # The kernels do less when they know that a zero point is zero.
+        ranges = {name: q.replace(zero_point=0) if q.dtype == np.int16 else q for name, q in ranges.items()}
+        run = Run(weights, inputs, target, ranges, watched, key)
+        run.execute(program.steps)
+        return [run.values[step] for step in program.results], calibrating.extremes_of(program, run)
+
+    return automatically_sharded(forward, inputs, (weights, ranges, key))

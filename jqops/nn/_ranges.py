@@ -23,7 +23,23 @@ class RangeStat(nnx.BatchStat):
     """A measured bound or count: state that training updates without a gradient."""
 
 
-class Range(nnx.Module):
+class Averaging(nnx.Module):
+    """A module whose statistics follow the data in train mode."""
+
+    def __init__(self) -> None:
+        self.use_running_average = False  # set by `train()` and `eval()`
+
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        """Follows `nnx.view`.
+
+        Args:
+            use_running_average: whether to hold the statistics still.
+        """
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
+
+class Range(Averaging):
     """Tracks an activation's range in train mode, and holds it still in eval mode.
 
     Args:
@@ -45,6 +61,7 @@ class Range(nnx.Module):
         bits: int | None = None,
         momentum: float = 0.95,
     ) -> None:
+        super().__init__()
         if mode not in _MODES:
             raise ValueError(f"Range: unknown mode {mode!r}. Choose 'moving', 'learned' or 'fixed'.")
         if not 0 <= momentum <= 1:
@@ -52,22 +69,12 @@ class Range(nnx.Module):
         low, high = (0.0, 0.0) if initial is None else initial
         QParams.from_range(low, high, dtype=dtype, bits=bits)  # fails now, not at the first step
         self.mode, self.dtype, self.bits, self.momentum = mode, np.dtype(dtype), bits, momentum
-        self.use_running_average = False  # set by `train()` and `eval()`
         self.frozen_range = False
         self.low, self.high = RangeStat(jnp.array(low, jnp.float32)), RangeStat(jnp.array(high, jnp.float32))
         self.batches = RangeStat(jnp.array(initial is not None, jnp.float32))
         # Relative to the measured scale, so that one learning rate suits all layers and decay is harmless.
         self.stretch = nnx.Param(jnp.zeros((), jnp.float32)) if mode == "learned" else nnx.data(None)
         self.measures = mode == "moving" or initial is None
-
-    def set_view(self, use_running_average: bool | None = None) -> None:
-        """Follows `nnx.view`.
-
-        Args:
-            use_running_average: whether to hold the range still.
-        """
-        if use_running_average is not None:
-            self.use_running_average = use_running_average
 
     @property
     def observing(self) -> bool:

@@ -13,7 +13,9 @@ from jax import lax
 from tqdm.auto import tqdm
 
 from ..._targets import Target
+from .._sharding import automatically_sharded
 from .execution import Run
+from .masks import EXCLUDED
 from .program import Converter, Program
 from .steps import Step
 
@@ -48,7 +50,7 @@ def calibrate(
             if not is_exact:
                 raise _inexact(step, index)
         for name, step in reversed(program.ranges.items()):
-            low, high = _checked(step, extremes[name], index)
+            low, high = _checked(step, extremes[name], index, name in program.logit_ranges)
             bounds[name] = min(low, bounds.get(name, (low,))[0]), max(high, bounds.get(name, (high,))[-1])
         for name, histogram in histograms.items():
             counts[name] = counts.get(name, 0) + histogram.astype(np.int64)
@@ -96,6 +98,13 @@ def _integer_steps(program: Program) -> list[Step]:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _measure(program: Program, target: Target, with_histograms: bool, weights: Any, inputs: Any) -> Any:
+    def statistics(inputs: Any, weights: Any) -> Any:
+        return [], _statistics(program, target, with_histograms, weights, inputs)
+
+    return automatically_sharded(statistics, inputs, weights)[1]
+
+
+def _statistics(program: Program, target: Target, with_histograms: bool, weights: Any, inputs: Any) -> Any:
     run = Run(weights, inputs, target, watched=frozenset(program.ranges))
     with jax.default_matmul_precision("highest"):
         run.execute(program.steps)
@@ -127,14 +136,14 @@ def _inexact(step: Step, batch: int) -> ValueError:
     )
 
 
-def _checked(step: Step, bounds: np.ndarray, batch: int) -> tuple[float, float]:
+def _checked(step: Step, bounds: np.ndarray, batch: int, holds_logits: bool) -> tuple[float, float]:
     low, high = bounds
     if not np.isfinite([low, high]).all():
         raise step.origin.error(
             f"{step.name!r} reaches [{low}, {high}] on calibration batch {batch}. Look for NaN or infinity in the "
             "batch and the weights."
         )
-    if low < _LOOKS_LIKE_A_MASK and high < -_LOOKS_LIKE_A_MASK / 1e4:
+    if low < (EXCLUDED / 2 if holds_logits else _LOOKS_LIKE_A_MASK) and high < min(-low / 10, -EXCLUDED):
         raise step.origin.error(
             f"{step.name!r} spans [{low:g}, {high:g}], which looks like an additive mask. Pass the mask as zeros and "
             "ones, and apply it directly before the softmax."

@@ -48,7 +48,7 @@ def _has_own_range(step: Step) -> bool:
     return step.dtype is not None and not given
 
 
-def _grid_setter(step: Step) -> Step:
+def grid_setter(step: Step) -> Step:
     while step.op in INHERITING:
         step = step.inputs[0]
     return step
@@ -85,7 +85,7 @@ class _Formats:
         """`x` as floats. A float input that is only rearranged goes through codes too, as it must in a file."""
         if (
             x.dtype is None
-            and _grid_setter(x).options.get("is_float")
+            and grid_setter(x).options.get("is_float")
             and not chosen(self._rules, "", "keep_float", False)
         ):
             x = self.converted(x, self._code_type(x))
@@ -96,14 +96,14 @@ class _Formats:
 
     def group(self, step: Step) -> Step:
         """The step whose name the range of `step` has."""
-        step = _grid_setter(step)
+        step = grid_setter(step)
         while step in self._joined:
             step = self._joined[step]
         return step
 
     def converted(self, x: Step, dtype: Any, needs_range: bool = False) -> Step:
         """`x` with codes of `dtype`, or as floats for None; if asked, under a range that others may share."""
-        setter = _grid_setter(x)
+        setter = grid_setter(x)
         prescribed = setter.op in PRESCRIBED or setter.grid is not None
         if x.dtype is dtype and not (needs_range and prescribed):
             return x

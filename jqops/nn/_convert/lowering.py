@@ -127,7 +127,7 @@ class _Lowering:
                     return kept, self._chosen(logits, choice)
         if logits.op in ("add", "sub"):
             sign = 1 if logits.op == "add" else -1
-            for kept, bias in (logits.inputs, logits.inputs[::sign]):
+            for kept, bias in (logits.inputs, logits.inputs[::-sign]):
                 mask = self.mask(bias) if kept.varies and bias.ndim else None
                 for fill, rest in ((mask.off, mask.on), (mask.on, mask.off)) if mask else ():
                     if mask and sign * fill <= masks.EXCLUDED and rest == 0:

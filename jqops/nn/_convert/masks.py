@@ -65,7 +65,7 @@ def integers(x: Step, dtype: Any, origin: Origin, *, is_mask: bool = False) -> S
 
 def index_source(term: Term) -> Term:
     """`term` without the wrapping of negative indices, which the gather operator does itself."""
-    if term.op == "select_n" and term.inputs[0].op == "lt" and term.inputs[2].op == "add":
+    if term.op == "select_n" and not term.is_float and term.inputs[0].op == "lt" and term.inputs[2].op == "add":
         x, zero = term.inputs[0].inputs
         if zero.number == 0 and term.inputs[1] is x and term.inputs[2].inputs[0] is x:
             return x

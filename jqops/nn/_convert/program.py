@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._graph.tuning import capturing
 from . import formats, fusion, lowering, patterns
 from .rules import Rule, check_used, chosen
 from .sources import Source
@@ -28,6 +29,12 @@ class Program:
     def ranges(self) -> dict[str, Step]:
         """For each range, the first step that has it."""
         return {step.range_name: step for step in reversed(self.steps) if step.range_name is not None}
+
+    @functools.cached_property
+    def logit_ranges(self) -> set[str | None]:
+        """The ranges of what a softmax reads."""
+        logits = (step.inputs[0] for step in self.steps if step.op in ("softmax", "log_softmax"))
+        return {formats.grid_setter(x).range_name for x in logits}
 
     @functools.cached_property
     def has_dropout(self) -> bool:
@@ -52,7 +59,7 @@ class Converter:
         """The program for these arguments, and their arrays."""
         leaves, tree = jax.tree.flatten(tuple(arguments))
         inputs = [*map(_as_input, leaves)]
-        key = tree, *map(_type_of, inputs)
+        key = tree, *(_type_of(x, np.float32 if jnp.issubdtype(x.dtype, jnp.floating) else None) for x in inputs)
         if key not in self._programs:
             self._programs[key] = self._convert(tree, key[1:])
         return self._programs[key], inputs
@@ -64,7 +71,15 @@ class Converter:
         def model(weights: Any, inputs: Any) -> Any:
             return self.source(weights, tree.unflatten(inputs))
 
-        jaxpr, shapes = jax.make_jaxpr(model, return_shape=True)(self._weights, types)
+        try:
+            jaxpr, shapes = jax.make_jaxpr(model, return_shape=True)(self._weights, types)
+        except (TypeError, ValueError) as error:
+            given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in types)
+            error.add_note(
+                f"quantize_model: the float model raised this on the arrays ({given}). A batch holds its positional "
+                "arguments, without labels, and calibration takes a list of batches. Pass flags in call_kwargs."
+            )
+            raise
         arguments = [Term("weight", (), x.shape, x.dtype, {"index": at}) for at, x in enumerate(self._weights)]
         for at, x in enumerate(types):
             arguments.append(
@@ -97,11 +112,12 @@ class Converter:
 def _as_input(x: Any) -> Any:
     array = x if isinstance(x, jax.Array) else np.asarray(x)
     if jnp.issubdtype(array.dtype, jnp.floating):
-        return array if array.dtype == np.float32 else array.astype(np.float32)
+        # A graph has no conversions among floats; its input is quantized from whichever comes.
+        return array if array.dtype == np.float32 or capturing.get() else array.astype(np.float32)
     if array.dtype.kind not in "iub":
         raise TypeError(f"quantize_model: expected inputs of floats, integers or booleans, got {x!r:.80}.")
     return array
 
 
-def _type_of(x: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
+def _type_of(x: Any, dtype: Any = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(dtype or x.dtype))

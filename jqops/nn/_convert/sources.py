@@ -92,8 +92,8 @@ def _scoped(cls: Any) -> type:
         with layer_scope(self.jqops_path):
             if cls.__call__ is nnx.Dropout.__call__:
                 return _marked(self, *args, **kwargs)
-            if isinstance(self, nnx.BatchNorm) and len(args) < 2:
-                kwargs["use_running_average"] = True
+            if isinstance(self, nnx.BatchNorm):
+                args, kwargs = args[:1], {**kwargs, "use_running_average": True}
             if isinstance(self, nnx.MultiHeadAttention) and "deterministic" in kwargs:
                 kwargs["deterministic"] = True
             return cls.__call__(self, *args, **kwargs)

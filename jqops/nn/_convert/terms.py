@@ -16,7 +16,6 @@ import numpy as np
 from jax.extend import core
 
 from ..._arithmetic.floats import divide, unfused
-from ..._graph.reader import evaluate_equation
 from ..._ops.operator import Shape
 
 RESHAPES = frozenset({"reshape", "squeeze", "expand_dims", "broadcast_in_dim"})
@@ -204,7 +203,7 @@ def constant_value(constant: Term, weights: Sequence[jax.Array], values: dict[Te
             result = divide(1, unfused(jnp.sqrt(operands[0].astype(np.float32))))
         else:
             result = divide(*operands) if term.op == "div" and term.is_float else term.compute(*operands)
-        values[term] = unfused(result) if term.is_float and term.op not in RESHAPES else result
+        values[term] = unfused(result.astype(np.float32)) if term.is_float and term.op not in RESHAPES else result
     return values[constant]
 
 
@@ -269,13 +268,19 @@ class Flattener:
         if name in _IDENTITIES or (equation.outvars and _changes_nothing(name, inputs, equation.outvars[0].aval)):
             return inputs
 
+        # A program is traced once, and then runs under any mesh or none.
+        params = {key: None if key in ("sharding", "out_sharding") else value for key, value in params.items()}
+        # Conversions among float types were dropped above.
+        dtypes = [atom.aval.dtype for atom in equation.invars]
+        if name in ELEMENTWISE | RESHAPES and any(x.learned for x in inputs) and not any(x.varies for x in inputs):
+            # XLA may skip a rounding to bfloat16 in one program and not in another, which would change a code.
+            dtypes = [np.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype for dtype in dtypes]
+
         def compute(position: int, *values: Any) -> Any:
-            # Conversions among float types were dropped above.
-            typed = [
-                x if x.dtype == atom.aval.dtype else x.astype(atom.aval.dtype)
-                for x, atom in zip(values, equation.invars)
-            ]
-            return evaluate_equation(equation, typed)[position]
+            primitive = equation.primitive
+            typed = [x if x.dtype == dtype else x.astype(dtype) for x, dtype in zip(values, dtypes)]
+            results = primitive.bind(*typed, **primitive.get_bind_params(params))
+            return results[position] if primitive.multiple_results else results
 
         return [
             Term(name, tuple(inputs), y.aval.shape, y.aval.dtype, {**params, "position": at},
