@@ -2,14 +2,11 @@
 
     python examples/four_bit_weights.py
 
-A narrow MLP learns scikit-learn's digits in float. It is calibrated with 4-bit weights, and then trained on.
+A small CNN learns scikit-learn's digits in float. It is calibrated with 4-bit weights, and then trained on.
 Each seed has its own initial weights, batches and held-out images. Needs `jqops[examples]`.
 """
 
-import itertools
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
@@ -21,35 +18,41 @@ SEEDS, HELD_OUT = (0, 1, 2), 600
 
 
 class Classifier(nnx.Module):
-    def __init__(self, rngs, widths=(64, 12, 12, 10)):
-        self.layers = nnx.List(nnx.Linear(*sizes, rngs=rngs) for sizes in itertools.pairwise(widths))
+    def __init__(self, rngs):
+        layers = (1, 8, (3, 3)), (8, 8, (3, 3)), (8, 16, (1, 1))
+        self.convs = nnx.List(nnx.Conv(*sizes, padding="VALID", rngs=rngs) for sizes in layers)
+        self.head = nnx.Linear(16, 10, rngs=rngs)
 
     def __call__(self, x):
-        for layer in self.layers[:-1]:
-            x = nnx.relu(layer(x))
-        return self.layers[-1](x)
+        for conv in self.convs:
+            x = nnx.relu(conv(x))
+        return self.head(x.mean((1, 2)))
 
 
 def train(model, images, labels, rng, steps, rate):
     graphdef, params, rest = nnx.split(model, nnx.Param, ...)
     optimizer = optax.adamw(optax.cosine_decay_schedule(rate, steps), weight_decay=0.01)
 
-    def loss(params, batch):
-        logits = nnx.merge(graphdef, params, rest, copy=True)(jnp.asarray(images)[batch])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.asarray(labels)[batch]).mean()
+    def loss(params, images, labels):
+        logits = nnx.merge(graphdef, params, rest, copy=True)(images)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
-    def step(carry, batch):
-        updates, state = optimizer.update(jax.grad(loss)(carry[0], batch), carry[1], carry[0])
-        return (optax.apply_updates(carry[0], updates), state), None
+    @jax.jit
+    def step(params, state, images, labels):
+        updates, state = optimizer.update(jax.grad(loss)(params, images, labels), state, params)
+        return optax.apply_updates(params, updates), state
 
-    batches = rng.integers(len(labels), size=(steps, 64))
-    nnx.update(model, jax.lax.scan(step, (params, optimizer.init(params)), batches)[0][0])
+    state = optimizer.init(params)
+    for batch in rng.integers(len(labels), size=(steps, 64)):
+        params, state = step(params, state, images[batch], labels[batch])
+    nnx.update(model, params)
 
 
 def accuracies(seed):
     """In float, after calibration alone, after training, and in float after the same further training."""
     images, labels = load_digits(return_X_y=True)
-    images, labels, rng = np.float32(images / 16), np.int32(labels), np.random.default_rng(seed)
+    images, labels = np.float32(images / 16).reshape(-1, 8, 8, 1), np.int32(labels)
+    rng = np.random.default_rng(seed)
     held_out, seen = np.split(rng.permutation(len(labels)), [HELD_OUT])
 
     def accuracy(model):
