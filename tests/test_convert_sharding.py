@@ -10,6 +10,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from flax import nnx
+
+import jqops as jq
+from jqops import nn
 
 from . import sharded_run
 from .support import slow
@@ -69,3 +73,9 @@ if __name__ == "__main__":
     with jax.set_mesh(mesh := jax.make_mesh((4,), ("batch",), (jax.sharding.AxisType.Explicit,))):
         sharded_run.Mesh = lambda *_: mesh
         np.savez(sys.argv[1], **sharded_run.run(jax.devices()))
+        # A table lookup, which explicit axes cannot shard by themselves, and a capture under the mesh.
+        x = np.linspace(-2, 2, 8, dtype=np.float32)
+        sharded = jax.device_put(x, jax.sharding.PartitionSpec("batch"))
+        model = nn.quantize_model(nnx.Sequential(nnx.tanh), [sharded])
+        assert (results := model(sharded)).sharding == sharded.sharding
+        np.testing.assert_array_equal(results, jq.dequantize(jq.capture(model, x)(x)))

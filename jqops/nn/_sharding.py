@@ -20,8 +20,7 @@ def automatically_sharded(
     This is `jax.sharding.auto_axes`, which would need the results' shapes beforehand.
     """
     types = [*map(jax.typeof, jax.tree.leaves((inputs, state)))]
-    meshes = (jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in types))
-    mesh = next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+    mesh = next((x.sharding.mesh for x in types if any(x.sharding.spec)), None)  # types show explicit axes only
     if mesh is None:
         return function(inputs, state)
     automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
