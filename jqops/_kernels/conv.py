@@ -42,19 +42,16 @@ def convolve_codes(x: Plane, kernel: Plane, window: Window, groups: int) -> jax.
 
 
 def _ungrouped(x: Plane, kernel: Plane, window: Window, shape: tuple[int, ...]) -> jax.Array:
-    _, _, channels, outputs = kernel.codes.shape
     if not on_one_cpu() or not known_zero(kernel.zero_point) or window.span != window.size:
         return _by_slices(x, kernel, window).reshape(shape)
     if window.area > 1:
-        patches, weights = cpu.patch_matrices(x.codes, kernel.codes, window, x.zero_point)
+        total = cpu.multiply(*cpu.patch_matrices(x.codes, kernel.codes, window, x.zero_point))
     else:
         [(_, picked)] = window.taps(window.pad(x.codes, x.zero_point))
-        pixels = cpu.pixels_per_row(channels, outputs, picked.shape[2])
-        patches = cpu.stored_rows(picked, picked.shape).reshape(-1, pixels * channels)
-        weights = array_module(kernel.codes).kron(np.eye(pixels, dtype=np.int8), kernel.codes[0, 0])
-    total = cpu.stored_rows(jnp.matmul(patches, weights, preferred_element_type=jnp.int32), shape)
+        total = cpu.mix_channels(picked, kernel.codes[0, 0])
+    total = cpu.stored_rows(total, shape)
     offset = x.zero_point * sum_codes(kernel.codes, (0, 1, 2))
-    if outputs > cpu.FEW_CHANNELS:
+    if shape[3] > cpu.FEW_CHANNELS:
         return total - offset
     return (total.reshape(*shape[:2], -1) - array_module(offset).tile(offset[0], shape[2])).reshape(shape)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,33 @@ from .window import Window
 FEW_CHANNELS = 8
 # The int8 product wastes lanes on fewer columns than this.
 FULL_COLUMNS = 16
+# Up to this depth, a product that widens its rows threefold waits on its stores, and less so in float32.
+_SHALLOW = 32
+# Added to a float32 integer below 2^22, this leaves it in the low bits. XLA's own conversion checks for overflow.
+_INTEGER_BIAS = np.float32(1.5 * 2**23)
+
+
+def multiply(rows: jax.Array, weights: Value) -> jax.Array:
+    """The int32 product of two int8 matrices."""
+    depth, columns = weights.shape
+    if depth > _SHALLOW or columns < 3 * depth:
+        return jnp.matmul(rows, weights, preferred_element_type=jnp.int32)
+    # Every partial sum is an integer of at most 2^19, so it is exact in any order.
+    total = jnp.matmul(rows.astype(np.float32), weights.astype(np.float32), precision=lax.Precision.HIGHEST)
+    return lax.bitcast_convert_type(total + _INTEGER_BIAS, np.int32) - _INTEGER_BIAS.view(np.int32)
+
+
+def mix_channels(x: jax.Array, weights: Value) -> jax.Array:
+    """NHWC data times a (C, outputs) matrix. For few channels, one loop that fuses with what follows is fastest."""
+    channels, outputs = weights.shape
+    if channels <= FEW_CHANNELS < outputs:
+        wide, weights = stored_rows(x.astype(np.int32), x.shape), weights.astype(np.int32)
+        return functools.reduce(
+            jnp.add, (wide[..., at, None] * weights[at][None, None, None] for at in range(channels))
+        )
+    pixels = pixels_per_row(channels, outputs, x.shape[2])
+    blocks = array_module(weights).kron(np.eye(pixels, dtype=np.int8), weights)
+    return multiply(stored_rows(x, x.shape).reshape(-1, pixels * channels), blocks)
 
 
 def pad_rows(x: jax.Array, window: Window, fill: Value, extra: int = 0) -> jax.Array:
@@ -55,7 +84,7 @@ def gather_patches(x: jax.Array, window: Window, fill: Value, pixels: int = 1) -
     (batch, _, _, channels), (height, width) = x.shape, window.size
     (rows, columns), (down, across) = window.output(x.shape[1:3]), window.strides
     needed = ((pixels - 1) * across + width) * channels
-    run = next(n for n in (4, 8, 16, 32, 48 if height <= 5 else 64, -(-needed // 32) * 32) if n >= needed)
+    run = next(n for n in (4, 8, 12, 16, 32, 48 if height <= 5 else 64, -(-needed // 32) * 32) if n >= needed)
 
     padded = pad_rows(x, window, fill, run - needed)
     grid = (batch, rows, columns // pixels, 1)

@@ -37,8 +37,8 @@ class Conv(Linear):
         if x[3] != kernel[2] * groups:
             raise self.error(
                 f"the input of shape {x} (NHWC) has {x[3]} channels, but a kernel of shape {kernel} (HWIO) with "
-                f"groups={groups} expects {kernel[2] * groups}. A depthwise kernel is (H, W, 1, channels · "
-                "multiplier), with groups=channels."
+                f"groups={groups} expects {kernel[2] * groups}. Put the channels last, or pass channels_first=True. A "
+                "depthwise kernel is (H, W, 1, channels · multiplier), with groups=channels."
             )
 
     def product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:

@@ -1,0 +1,45 @@
+"""The shapes at which the CPU path changes its formulation."""
+
+import jax
+import numpy as np
+import pytest
+
+import jqops as jq
+from jqops._kernels.reduce import sum_over
+
+from . import micro
+from .support import assert_codes
+from .test_micro_core import bias_of, linear_case, stored
+
+
+@pytest.mark.parametrize("kernel_shape", [(1, 1, 8, 16), (1, 1, 3, 9), (1, 1, 32, 96), (3, 3, 1, 40), (3, 3, 3, 16)])
+def test_shallow_convolutions_equal_micro(kernel_shape):
+    rng = np.random.default_rng(0)
+    x, kernel, bias, out = linear_case(rng, np.int8, (2, 24, 24, kernel_shape[2]), kernel_shape)
+    fields = {"padding": micro.PADDINGS["SAME"], "strideH": 1, "strideW": 1, "dilationHFactor": 1, "dilationWFactor": 1}
+    expected = micro.run_operator(
+        "CONV_2D",
+        [micro.fed(x), stored(kernel, (3, 0, 1, 2), 0), bias_of(bias, x, kernel)],
+        micro.result((2, 24, 24, kernel_shape[3]), out),
+        micro.options("Conv2D", **fields),
+    )
+    assert_codes(lambda x, kernel, out: jq.conv2d(x, kernel, bias, out=out), [x, kernel], out, expected)
+
+
+def test_the_float32_product_holds_the_largest_sums():
+    x = jq.QArray(np.repeat(np.int8([-128, 127]), 32 * 256).reshape(2, 16, 16, 32), jq.QParams(1.0))
+    kernel = jq.QArray(np.tile(np.int8([-128, 127, 1]), (1, 1, 32, 32)), jq.QParams(1.0))
+    with jax.default_matmul_precision("bfloat16"):
+        total = jax.jit(lambda codes: jq.conv2d(jq.QArray(codes, x.qparams), kernel, out="accumulator").codes)(x.codes)
+    np.testing.assert_array_equal(total, x.codes.astype(np.int32) @ kernel.codes[0, 0].astype(np.int32), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "dtype"),
+    [((3, 12, 32, 64), (1, 3), np.uint8), ((2, 3, 112, 112), (0, 2, 3), np.int8), ((2, 60, 100), (1, 2), np.int16)],
+)
+def test_sums_in_two_passes_equal_numpy(shape, axes, dtype):
+    limits = np.iinfo(dtype)
+    x = np.random.default_rng(0).choice(np.array([limits.min, limits.max, limits.max], dtype), shape)
+    for keepdims, total in enumerate(jax.jit(lambda x: [sum_over(x, axes), sum_over(x, axes, True)])(x)):
+        np.testing.assert_array_equal(total, x.sum(axes, np.int32, keepdims=bool(keepdims)), strict=True)
