@@ -54,6 +54,17 @@ def test_every_kind_of_input_and_call_gives_the_same_codes(graph, expected):
     np.testing.assert_array_equal([*graph.intermediates(x).values()][-1].codes, expected)
 
 
+def test_booleans_are_values_and_not_codes(graph):
+    x = IMAGES.reshape(5, -1) > 0
+    np.testing.assert_array_equal(graph(x).codes, graph(np.float32(x)).codes)
+
+
+def test_a_graph_runs_on_constants_while_another_function_is_traced(graph, expected):
+    x = IMAGES.reshape(5, -1)
+    shifted = jax.jit(lambda offset: np.asarray(graph(x).codes, np.int32) + offset)(1)
+    np.testing.assert_array_equal(shifted - 1, expected)
+
+
 def test_a_graph_has_the_gradient_of_its_function(graph):
     x = IMAGES[:2].reshape(2, -1)
     functions = network, lambda x: jq.dequantize(graph(x))

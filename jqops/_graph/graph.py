@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -12,10 +12,12 @@ import numpy as np
 from .._arithmetic.staging import is_traced, on_one_cpu
 from .._ops.operator import Operand
 from .._targets import Target, TargetLike, get_target
-from . import batch, run, tuning
+from . import batch, latency, run, tuning
 from .export import exported
 from .ir import Builder, Node, Tensor
 from .structure import Structure
+
+Program: TypeAlias = Callable[[Sequence[Operand]], list[Any]]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -39,7 +41,9 @@ class Graph:
     def __init__(self, structure: Structure, constants: Mapping[int, Any]) -> None:
         self._structure = structure
         self._constants = dict(sorted(constants.items()))
-        self._programs: dict[Hashable, Any] = {}
+        self._programs: dict[tuple[run.Request, bool], Program] = {}
+        # The programs again, by the types of inputs that they take as they are.
+        self._unchecked: dict[Hashable, Program] = {}
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -109,33 +113,30 @@ class Graph:
 
     def _evaluate(self, inputs: Sequence[Any], wanted: tuple[int, ...]) -> list[Operand]:
         # A small model runs in less time than the checks take, so inputs like earlier ones skip them.
-        key: Any = (wanted, *((type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in inputs))
-        program = self._programs.get(key)
+        key = wanted, *[(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in inputs]
+        program = self._unchecked.get(key)
         results = self._checked_run(key, inputs, wanted) if program is None else program(inputs)
-        return [run.as_result(self.tensors[index], data) for index, data in zip(wanted, results)]
+        return [run.as_result(self._structure.tensors[index], data) for index, data in zip(wanted, results)]
 
     def _checked_run(self, key: Hashable, inputs: Sequence[Any], wanted: tuple[int, ...]) -> list[Any]:
         structure, operands = self._structure, tuple(run.checked_inputs(self._structure, inputs))
         request = run.Request(wanted, is_traced(operands), on_one_cpu() and not tuning.capturing.get())
         if is_traced(self._constants):
             return run.evaluate(structure, self._constants, operands, request)
-        if request not in self._programs:
-            constants = {index: np.asarray(data) for index, data in self._constants.items()}
-            function = functools.partial(run.evaluate, structure, constants, request=request)
-            self._programs[request] = jax.jit(function), jax.jit(function, compiler_options=tuning.ONE_THREAD)
-        parallel, serial = self._programs[request]
         if request.differentiable:
-            return parallel(operands)
-        # Only an outermost `jit` takes compiler options.
-        compiled = serial if request.may_slice and tuning.is_small(structure, operands) else parallel
-
-        def program(operands: Sequence[Operand]) -> list[Any]:
-            with jax.core.eval_context():
-                return compiled(operands)
-
-        if all(run.needs_no_check(tensor, x) for tensor, x in zip(self.inputs, inputs)):
-            self._programs[key] = program
+            return self._program(request, small=False)(operands)
+        small = request.may_slice and latency.is_small(structure, operands)
+        program = latency.outside_traces(self._program(request, small))
+        if all(map(run.needs_no_check, self.inputs, inputs)):
+            self._unchecked[key] = program
         return program(operands)
+
+    def _program(self, request: run.Request, small: bool) -> Program:
+        if (request, small) not in self._programs:
+            constants = {index: np.asarray(data) for index, data in self._constants.items()}
+            function = functools.partial(run.evaluate, self._structure, constants, request=request)
+            self._programs[request, small] = latency.jit_small(function) if small else jax.jit(function)
+        return self._programs[request, small]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph, (self._structure, self._constants)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .._arithmetic.staging import materialize
 from .._ops.conv import Conv
 from .._ops.joining import Pad
 from .._ops.linear import Linear
@@ -21,9 +22,6 @@ from .structure import Structure
 
 # A slice's largest temporaries should stay in the last-level cache. Smaller slices leave a core idle.
 _SLICE_BYTES = 12 << 20
-# Up to this many elements in a tensor, waking a second thread costs more than it saves.
-_SMALL_TENSOR = 1 << 16
-ONE_THREAD = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 # True during `capture`, which has to see each node once, on the whole batch.
 capturing = contextvars.ContextVar("capturing", default=False)
 
@@ -43,13 +41,6 @@ def fold_padding(structure: Structure, wanted: Sequence[int]) -> Structure:
         return dataclasses.replace(node, op=op, inputs=(source.inputs[0], *node.inputs[1:]))
 
     return dataclasses.replace(structure, nodes=tuple(map(folded, structure.nodes)), outputs=tuple(wanted)).pruned()
-
-
-def is_small(structure: Structure, inputs: Sequence[Any]) -> bool:
-    """Whether every loop over these inputs is too short to share between threads."""
-    declared = sum(math.prod(structure.tensors[index].shape) for index in structure.inputs)
-    largest = max((math.prod(structure.tensors[node.output].shape) for node in structure.nodes), default=0)
-    return largest * sum(math.prod(x.shape) for x in inputs) <= _SMALL_TENSOR * declared
 
 
 class Stage(NamedTuple):
@@ -97,7 +88,8 @@ def in_slices(run: Callable[[Any], Any], data: Any, count: int) -> Any:
     def split(x: jax.Array) -> jax.Array:
         return jnp.pad(x, [(0, count * each - size)] + [(0, 0)] * (x.ndim - 1)).reshape(count, each, *x.shape[1:])
 
-    results = jax.lax.map(run, jax.tree.map(split, data))
+    # Fused into the update of the whole result, a slice's last loop would run on one thread.
+    results = jax.lax.map(lambda part: materialize(run(part)), jax.tree.map(split, data))
     return jax.tree.map(lambda y: y.reshape(count * each, *y.shape[2:])[:size], results)
 
 
