@@ -77,5 +77,6 @@ if __name__ == "__main__":
         x = np.linspace(-2, 2, 8, dtype=np.float32)
         sharded = jax.device_put(x, jax.sharding.PartitionSpec("batch"))
         model = nn.quantize_model(nnx.Sequential(nnx.tanh), [sharded])
-        assert (results := model(sharded)).sharding == sharded.sharding
+        results = model(sharded)
+        assert results.sharding == sharded.sharding
         np.testing.assert_array_equal(results, jq.dequantize(jq.capture(model, x)(x)))
