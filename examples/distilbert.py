@@ -102,7 +102,8 @@ def pretrained():
 def read(path):
     """The token ids of each sentence, and the labels."""
     tokenizer = Tokenizer.from_pretrained("distilbert/distilbert-base-uncased").compile()
-    rows = [line.rsplit("\t", 1) for line in path.read_text(encoding="utf-8-sig").splitlines() if line]
+    rows = [line.rsplit("\t", 1) for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    rows = rows[1:] if rows[0][-1].strip() == "label" else rows  # GLUE's copies have a header
     encodings = tokenizer.encode_batch([text for text, _ in rows], truncation=Truncation(max_length=LENGTHS[-1]))
     return [encoding.ids for encoding in encodings], np.array([int(label) for _, label in rows])
 

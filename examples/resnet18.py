@@ -19,7 +19,6 @@ from flax import nnx
 from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.numpy import load_file
-from tflite_micro.python.tflite_micro import runtime
 from tqdm import tqdm
 
 import jqops as jq
@@ -89,6 +88,9 @@ def classes(function, paths, title):
 def check_file(model, graph, images, path):
     """Runs the file on TFLite Micro beside a training step's forward pass, and compiles it with Vela."""
     tflite.save(graph, path)
+    print(f"saved {path}", flush=True)
+    from tflite_micro.python.tflite_micro import runtime  # last, since few platforms have a wheel
+
     model.train()
     gradient = nnx.grad(lambda model, x: ((logits := model(x)).sum(), logits), has_aux=True)
     logits = nnx.jit(lambda model, x: gradient(model, x)[1])(model, images)

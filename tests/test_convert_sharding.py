@@ -10,10 +10,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from flax import nnx
-
-import jqops as jq
-from jqops import nn
 
 from . import sharded_run
 from .support import slow
@@ -21,15 +17,15 @@ from .support import slow
 
 @pytest.fixture(scope="module")
 def on_one_device():
-    return sharded_run.run(jax.devices()[:1])
+    return sharded_run.run(jax.sharding.Mesh(jax.devices()[:1], "batch"))
 
 
-def in_processes(folder, *arguments, module="tests.sharded_run"):
+def in_processes(folder, *arguments):
     """The results of one process for each list of arguments."""
     paths = [folder / f"{index}.npz" for index in range(len(arguments))]
     options = {"cwd": Path(__file__).parents[1], "env": os.environ | {"no_grpc_proxy": "127.0.0.1"}}
     processes = [
-        subprocess.Popen([sys.executable, "-m", module, path, *map(str, given)], **options)
+        subprocess.Popen([sys.executable, "-m", "tests.sharded_run", path, *map(str, given)], **options)
         for path, given in zip(paths, arguments)
     ]
     try:
@@ -54,7 +50,7 @@ def test_four_devices(on_one_device, tmp_path):
 
 
 def test_four_devices_with_explicit_axes(on_one_device, tmp_path):
-    assert_same(*in_processes(tmp_path, [], module="tests.test_convert_sharding"), on_one_device)
+    assert_same(*in_processes(tmp_path, [4, "explicit"]), on_one_device)
 
 
 @slow
@@ -65,18 +61,3 @@ def test_two_processes(on_one_device, tmp_path):
         port = probe.getsockname()[1]
     for results in in_processes(tmp_path, [1, port, 0], [1, port, 1]):
         assert_same(results, on_one_device)
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 4)
-    with jax.set_mesh(mesh := jax.make_mesh((4,), ("batch",), (jax.sharding.AxisType.Explicit,))):
-        sharded_run.Mesh = lambda *_: mesh
-        np.savez(sys.argv[1], **sharded_run.run(jax.devices()))
-        # A table lookup, which explicit axes cannot shard by themselves, and a capture under the mesh.
-        x = np.linspace(-2, 2, 8, dtype=np.float32)
-        sharded = jax.device_put(x, jax.sharding.PartitionSpec("batch"))
-        model = nn.quantize_model(nnx.Sequential(nnx.tanh), [sharded])
-        results = model(sharded)
-        assert results.sharding == sharded.sharding
-        np.testing.assert_array_equal(results, jq.dequantize(jq.capture(model, x)(x)))

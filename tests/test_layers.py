@@ -101,6 +101,20 @@ def test_training_with_still_ranges_gives_the_codes_of_eval_mode(dtype, quick_co
     np.testing.assert_array_equal(jq.capture(model, x)(x).codes, training.codes, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: jq.capture(nn.Quantize(), np.ones(3)), r"Quantize: .*train mode.*model.eval\(\)"),
+        (lambda: nn.Dense(4, 2.5, rngs=nnx.Rngs(0)), r"Dense: .*\(4, 2.5\).*integers"),
+        (lambda: nn.Dense(4, 2, rngs=0), r"Dense: got rngs=0.*nnx.Rngs"),
+        (lambda: nn.set_target(nnx.Sequential(nnx.relu), "litert"), r"set_target: Sequential.*quantize_model"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        mistake()
+
+
 def test_a_layer_refuses_floats():
     with pytest.raises(TypeError, match=r"Dense: expected a QArray.*nn.Quantize"):
         nn.Dense(2, 2, rngs=nnx.Rngs(0))(jnp.ones((1, 2)))

@@ -23,7 +23,7 @@ from .._ops.quantization import dequantize, quantize
 from .._ops.slicing import Gather
 from .._qarray import QArray, assemble
 from .._qparams import QParams, aligned
-from ._sharding import automatically_sharded
+from .._sharding import automatically_sharded
 
 
 def from_graph(graph: Graph) -> GraphModel:

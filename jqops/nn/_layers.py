@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +24,7 @@ from .._ops.pool import avg_pool2d, max_pool2d
 from .._ops.quantization import dequantize, quantize
 from .._ops.reduce import mean
 from .._qarray import QArray
-from .._targets import DEFAULT_TARGET, TargetLike, get_target
+from .._targets import DEFAULT_TARGET, Target, TargetLike, get_target
 from ._batch_norm import FoldableBatchNorm
 from ._ranges import Range, RangeMode
 
@@ -93,6 +94,12 @@ class _LinearLayer(_RangedLayer):
         super().__init__(ranges, dtype, activation)
         if weight_bits not in range(2, 9):
             raise ValueError(f"{type(self).__name__}: got weight_bits={weight_bits!r}. Expected 2 to 8.")
+        if not all(isinstance(size, numbers.Integral) and size > 0 for size in shape):
+            raise ValueError(
+                f"{type(self).__name__}: got a kernel of shape {shape}. Give features as positive integers."
+            )
+        if not isinstance(rngs, nnx.Rngs):
+            raise TypeError(f"{type(self).__name__}: got rngs={rngs!r}. Expected an nnx.Rngs, such as nnx.Rngs(0).")
         self.weight_bits = weight_bits
         self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), shape, jnp.float32))
         has_bias = use_bias and not batch_norm
@@ -246,6 +253,11 @@ class MaxPool(_Pool):
 
 def set_target(model: nnx.Module, target: TargetLike) -> None:
     """Makes every quantized layer of `model` compute in the arithmetic of `target`."""
+    if not any(isinstance(getattr(module, "target", None), Target) for _, module in nnx.iter_modules(model)):
+        raise ValueError(
+            f"set_target: {type(model).__name__} has no layer with a target. Pass target= to nn.quantize_model, or "
+            "give nn.from_graph the result of graph.with_target."
+        )
     model.set_attributes(target=get_target(target))
 
 

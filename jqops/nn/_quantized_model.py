@@ -13,6 +13,7 @@ from flax import linen, nnx, traverse_util
 
 from .._graph.tuning import capturing
 from .._qparams import QParams
+from .._sharding import automatically_sharded
 from .._targets import DEFAULT_TARGET, Target, TargetLike, get_target
 from ._convert import calibration as calibrating
 from ._convert.execution import Run
@@ -21,7 +22,6 @@ from ._convert.rules import Rule
 from ._convert.sources import open_model
 from ._linen import linen_view
 from ._ranges import Range, RangeMode
-from ._sharding import automatically_sharded
 
 # Raised when the paths or the meaning of a model's state change.
 CHECKPOINT_FORMAT = 1

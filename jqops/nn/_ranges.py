@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from .._arithmetic.floats import unfused
 from .._arithmetic.staging import Value, array_module, is_traced, staged
+from .._graph.tuning import capturing
 from .._qparams import QParams
 
 RangeMode: TypeAlias = Literal["moving", "learned", "fixed"]
@@ -119,6 +120,8 @@ def update_average(
     weight: jax.Array,
 ) -> None:
     """Moves each average toward its value, unless any value is NaN or infinite."""
+    if capturing.get():
+        raise ValueError("cannot capture a model in train mode, whose statistics follow the data. Call model.eval().")
     finite = jnp.stack([jnp.isfinite(value).all() for value in values]).all()
     for average, value in zip(averages, values):
         old = average[...]

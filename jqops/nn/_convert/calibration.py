@@ -12,8 +12,8 @@ import numpy as np
 from jax import lax
 from tqdm.auto import tqdm
 
+from ..._sharding import automatically_sharded
 from ..._targets import Target
-from .._sharding import automatically_sharded
 from .execution import Run
 from .masks import EXCLUDED
 from .program import Converter, Program
