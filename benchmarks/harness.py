@@ -14,7 +14,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-THREADS = 2
+# One under `taskset -c 0`, which shows what a peer owes to its threading.
+THREADS = min(2, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else 2
 OURS = "jqops"
 # Long enough for a runtime's spinning workers to go to sleep.
 _IDLE_SECONDS = 0.15
