@@ -93,6 +93,35 @@ def test_containers_and_quantized_examples():
     np.testing.assert_array_equal(result["both"][1].codes, b.codes)
 
 
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda x: x.reshape(3, 4, order="F"),
+        lambda x: jax.lax.reshape(x, (2, 6), (1, 0)),
+        lambda x: jax.lax.broadcast_in_dim(x, (6, 1, 2), (2, 0)),
+    ],
+)
+def test_reshapes_that_reorder(move):
+    x = IMAGES.ravel()[:12].reshape(2, 6)
+    graph = jq.capture(lambda x: jq.quantize(move(x), IN), x)
+    np.testing.assert_array_equal(graph(x).codes, jq.quantize(move(jnp.asarray(x)), IN).codes)
+
+
+def test_debug_prints_and_unused_masks_do_no_harm():
+    def model(x, mask):
+        jax.debug.print("{}", x)
+        return jq.quantize(x, IN)
+
+    inputs = IMAGES, IMAGES > 0
+    np.testing.assert_array_equal(jq.capture(model, *inputs)(*inputs).codes, jq.quantize(IMAGES, IN).codes)
+
+
+def test_either_byte_order(graph, expected):
+    x = IMAGES.reshape(5, -1)
+    for dtype in ("<f4", ">f4"):
+        np.testing.assert_array_equal(graph(x.astype(dtype)).codes, expected)
+
+
 def test_a_batch_of_one_always_extends():
     def swap(x):
         return jq.reshape(jq.transpose(jq.quantize(x, IN), (3, 0, 1, 2)), (x.shape[0], -1))

@@ -30,6 +30,9 @@ def capture(function: Callable[..., Any], *example_inputs: Any, target: TargetLi
     quantizing of the inputs and the dequantizing of the outputs are left outside the graph. Put a Flax model
     in eval mode first.
 
+    A graph reads integers as codes. Where `function` quantizes an integer input, such as raw pixels, call the
+    graph with those values as floats.
+
     Args:
         function: takes the inputs, and returns QArrays or dequantized floats, in any container.
         example_inputs: floats, QArrays, integers, masks or `ShapeDtypeStruct`s; only their shapes and types matter.

@@ -113,7 +113,7 @@ class Graph:
 
     def _evaluate(self, inputs: Sequence[Any], wanted: tuple[int, ...]) -> list[Operand]:
         # A small model runs in less time than the checks take, so inputs like earlier ones skip them.
-        key = wanted, *[(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in inputs]
+        key: Any = wanted, *[(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in inputs]
         program = self._unchecked.get(key)
         results = self._checked_run(key, inputs, wanted) if program is None else program(inputs)
         return [run.as_result(self._structure.tensors[index], data) for index, data in zip(wanted, results)]

@@ -92,13 +92,15 @@ class Reader:
             return self.read(getattr(body, "jaxpr", body), getattr(body, "consts", ()), inputs, scope)
         if primitive.name == "scan" and _has_marker(equation):
             return self._scan(equation, inputs, scope)
-        if isinstance(x := inputs[0], Varying) and len(dependent) == 1:
+        if isinstance(x := inputs[0], Varying) and len(dependent) == len(equation.outvars) == 1:
             before, after = equation.invars[0].aval, equation.outvars[0].aval
-            unchanged = (before.shape, before.dtype) == (after.shape, after.dtype)
+            order = _reordering(equation)
+            unchanged = (before.shape, before.dtype) == (after.shape, after.dtype) and not order
             if unchanged and primitive.name in ("convert_element_type", "copy", "stop_gradient", *_RESHAPES):
                 return [x]
             if jnp.issubdtype(before.dtype, jnp.floating):
                 if primitive.name in _RESHAPES and before.size == after.size:
+                    x = self._step(scope, Transpose(order), None, None, ((x,), None)) if order else x
                     return [self._step(scope, Reshape.to(after.shape), None, None, ((x,), None))]
                 if primitive.name == "transpose":
                     return [self._step(scope, Transpose(tuple(params["permutation"])), None, None, ((x,), None))]
@@ -170,6 +172,16 @@ class _Axis:
 def _logical(x: Operand) -> Operand:
     """Packed data that depends on an input stands for the logical tensor already; a constant is unpacked."""
     return x._physical if isinstance(x, Packed) and isinstance(x._array, Varying | _Foreign) else unpacked(x)
+
+
+def _reordering(equation: Any) -> tuple[int, ...] | None:
+    """The transposition that a reshape (as with order="F") or a broadcast makes first, if it makes one."""
+    order: list[int] = []
+    if equation.primitive.name == "reshape":
+        order = list(equation.params["dimensions"] or ())
+    elif equation.primitive.name == "broadcast_in_dim":
+        order = np.argsort(equation.params["broadcast_dimensions"]).tolist()
+    return None if order == sorted(order) else tuple(order)
 
 
 def _has_marker(equation: Any) -> bool:

@@ -36,7 +36,7 @@ def checked_inputs(structure: Structure, inputs: Sequence[Any]) -> list[Operand]
     for index, tensor, x in zip(structure.inputs, tensors, inputs):
         with naming(f"Graph input {tensor.name!r}"):
             if getattr(x, "dtype", None) == np.bool_:  # the values 0 and 1, not those codes
-                x = x.astype(tensor.dtype if tensor.qparams is None else np.float32)
+                x = x.astype(np.int8 if tensor.qparams is None else np.float32)
             operands.append(_checked_input(tensor, as_operand("graph", x)))
         if index in batch.batched_inputs(structure):
             sizes.add(operands[-1].shape[:1])

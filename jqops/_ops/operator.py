@@ -205,4 +205,5 @@ def as_operand(who: str, x: Any, *, keep_packed: bool = False, optional: bool = 
         raise TypeError(
             f"{who}: expected a QArray or an array of real numbers, got {type(x).__name__} of dtype {array.dtype}."
         )
-    return array
+    # A compiled function can read such bytes as if they were in the machine's order.
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
