@@ -302,6 +302,30 @@ def test_ratios_that_would_wrap_in_quantize_still_saturate(tmp_path):
     np.testing.assert_array_equal(micro.run_micro(content, x.codes)[0], [[-128, -128, 0, 6, 127]])
 
 
+def test_int32_comparisons_save_and_load(tmp_path):
+    x, out = constant(IN, 1, 50), jq.QParams(1e-3, 0, np.int32)
+    graph = jq.capture(lambda x: jq.minimum(x, constant(OUT, 50), out=out, activation="relu"), x)
+    again = loaded(saved(graph, tmp_path), tmp_path)
+    for results in (codes(again(x)), micro.run_micro(saved(again, tmp_path), x.codes)):
+        assert_same(results, codes(graph(x)))
+
+
+@pytest.mark.parametrize(("source", "result"), [("uint8", "int32"), ("int16", "int16")])
+def test_conversions_that_litert_lacks_take_two_steps(source, result, tmp_path):
+    x = constant(jq.QParams(0.03, 5, source), 1, 300)
+    graph = jq.capture(lambda x: jq.requantize(x, jq.QParams(0.07, 9, result)), x, target="litert")
+    assert_same(micro.run_litert(saved(graph, tmp_path), x.codes), codes(graph(x)))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_ethos_u_clamps_keep_their_multipliers(dtype, tmp_path):
+    # The ratio is 0.75 in float32, and just below it in double.
+    own, out = jq.QParams(0.21, 0, dtype), jq.QParams(0.28, 0, dtype)
+    x = jq.QArray([np.arange(100)], own)
+    graph = jq.capture(lambda x: (jq.relu(x, out=out), jq.clip(x, 0, 20, out=out)), x, target="ethos_u")
+    assert_same(codes(loaded(saved(graph, tmp_path), tmp_path, target="ethos_u")(x)), codes(graph(x)))
+
+
 def test_ethos_u_file_keeps_tables_and_clamps_on_the_npu(tmp_path):
     def model(x):
         return jq.clip(jq.exp(jq.gelu(x, out=OUT), out=IN), -1, 1)

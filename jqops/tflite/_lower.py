@@ -38,7 +38,7 @@ from . import _lower_elementwise as simple
 from . import _lower_linear as linear
 from . import _lower_pool as pools
 from ._lower_mapped import lower_mapped
-from ._lowering import Inexpressible, Lowering, full_range
+from ._lowering import Inexpressible, Lowering, WideMaximum, WideMinimum, full_range
 
 RUNTIMES = ("tflite_micro", "litert", "ethos_u")
 
@@ -155,6 +155,8 @@ def _check_tensors(lowering: Lowering, op: Operator, inputs: Sequence[int], resu
 RULES: dict[type, Callable[[Lowering, Any, Sequence[int], Any], int]] = {
     Mapped: functools.partial(lower_mapped, lower=_lower_operator),
     Reinterpret: simple.lower_reinterpret,
+    WideMaximum: simple.lower_maximum,
+    WideMinimum: simple.lower_maximum,
     activations.Clip: unary.lower_clamp,
     activations.HardSwish: unary.lower_rescaling,
     activations.HardSwishTable: unary.lower_table,

@@ -26,14 +26,22 @@ def lower_clamp(lowering: Lowering, op: Clamp, inputs: Sequence[int], out: QPara
         x = lowering.signed(x)
         own, out = lowering.qparams(x), as_type(out, lowering.dtype(x))
         return lowering.add(Reinterpret.between(own, out), [lowering.add(Relu6(), [x])], out)
+    # Vela derives the multiplier of a RELU otherwise than that of a QUANTIZE, so neither stands in for the other.
+    formula = lowering.target._formula(op.name, out.dtype)
+    as_relu, as_quantize = (formula is lowering.target._formula(name, out.dtype) for name in ("relu", "requantize"))
+    if not as_quantize and lowering.dtype(x) == out.dtype == UINT8:
+        x, out = lowering.shifted(x), as_type(out, INT8)
     with np.errstate(over="ignore"):
         steps = (np.array(op.bounds, np.float32) / out.scale).clip(-(2**17), 2**17)
     low, high = map(int, (round_half_away(steps) + out.zero_point).clip(out.qmin, out.qmax))
     own = lowering.qparams(x)
     symmetric = out.dtype == INT8 or not (out.dtype == UINT8 or own.zero_point or out.zero_point)
-    if own != out and low == out.zero_point and own.dtype == out.dtype and symmetric and own.scale < out.scale * 2**12:
-        x = lowering.add(Relu(), [x], out)  # it rescales as QUANTIZE does
+    has_relu = as_relu and own.dtype == out.dtype and symmetric and own.scale < out.scale * 2**12
+    if own != out and low == out.zero_point and has_relu:
+        x = lowering.add(Relu(), [x], out)
         lowering.limits[x] = low, out.qmax
+    elif not as_quantize and own.scale != out.scale:
+        raise Inexpressible(f"TFLite's RELU cannot go from {own} to {out}. Drop `out`, and add a jq.requantize.")
     return lowering.clamped(lowering.requantized(x, out), low, high)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -32,6 +31,7 @@ from ._lowering import (
     Lowering,
     as_type,
     check_no_wrap,
+    comparison,
     merged_axes,
     with_fusable,
 )
@@ -61,8 +61,7 @@ def lower_multiply(lowering: Lowering, op: Multiply, inputs: Sequence[int], out:
 
 def lower_maximum(lowering: Lowering, op: Maximum, inputs: Sequence[int], out: QParams) -> int:
     operands = [lowering.signed(lowering.requantized(x, out)) for x in inputs]
-    plain = dataclasses.replace(op, activation=None)
-    return _broadcast(lowering, plain, operands, lowering.qparams(operands[0]))
+    return _broadcast(lowering, comparison(type(op), out.dtype), operands, lowering.qparams(operands[0]))
 
 
 def _broadcast(lowering: Lowering, op: Binary, operands: list[int], out: QParams) -> int:

@@ -49,6 +49,13 @@ class WideMinimum(WideMaximum, Minimum):
     pass
 
 
+def comparison(kind: type[Maximum], dtype: np.dtype) -> Maximum:
+    """A maximum or a minimum that takes codes of `dtype`."""
+    if issubclass(kind, Minimum):
+        return WideMinimum() if dtype == INT32 else Minimum()
+    return WideMaximum() if dtype == INT32 else Maximum()
+
+
 def full_range(qparams: Any) -> Any:
     """A file has no narrow ranges; clamps stand in for them."""
     return None if qparams is None else qparams.replace(bits=None, narrow=False)
@@ -207,6 +214,12 @@ class Lowering:
         if self.reach(x) > 2**31:
             raise Inexpressible("an int32 code less its zero point could wrap around. Use zero point 0.")
         check_no_wrap(self.reach(x), ratio)
+        # LiteRT reaches int32 only from int16, and takes no zero points from int16 to int16.
+        if self.target.name == "litert":
+            if (self.dtype(x), out.dtype) == (INT8, INT32):
+                x = self.converted(x, INT16)
+            elif self.dtype(x) == out.dtype == INT16 and (zero_point or out.zero_point):
+                x = self.converted(x, INT32)
         return self.add(Requantize(), [x], out)
 
     def clamped(self, x: int, low: int, high: int) -> int:
@@ -225,11 +238,10 @@ class Lowering:
         if has_relu and (name := next((n for n in builtins if self.bounds(qparams, n) == (low, high)), None)):
             y = self.add(builtins[name], [y])
         else:
-            wide = qparams.dtype == INT32
             if low > least:
-                y = self.add(WideMaximum() if wide else Maximum(), [y, self.constant("low", low, qparams)], qparams)
+                y = self.add(comparison(Maximum, qparams.dtype), [y, self.constant("low", low, qparams)], qparams)
             if high < most:
-                y = self.add(WideMinimum() if wide else Minimum(), [y, self.constant("high", high, qparams)], qparams)
+                y = self.add(comparison(Minimum, qparams.dtype), [y, self.constant("high", high, qparams)], qparams)
         self.limits[y] = min(max(low, least), high), max(min(high, most), low)
         return y
 

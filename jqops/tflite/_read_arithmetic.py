@@ -24,6 +24,7 @@ from .._ops.shape import Transpose
 from .._ops.slicing import StridedSlice
 from .._qparams import QParams
 from ._lower_linear import transposed_window
+from ._lowering import comparison
 from ._model import SCHEMA_INT32
 from ._reading import Reading, kernel_qparams
 from ._unpack import check_size
@@ -153,9 +154,10 @@ def _binary(reading: Reading, kind: type[Binary]) -> int:
     return reading.add(kind(reading.activation()), operands, out)
 
 
-def _extreme(reading: Reading, kind: type[Binary]) -> int:
+def _extreme(reading: Reading, kind: type[Maximum]) -> int:
     reading.quantized(0), reading.quantized(1)
-    return reading.add(kind(), [reading.copied(0), reading.copied(1)], reading.out())
+    out = reading.out()
+    return reading.add(comparison(kind, out.dtype), [reading.copied(0), reading.copied(1)], out)
 
 
 def _squared_difference(reading: Reading) -> int:
