@@ -104,6 +104,11 @@ CASES = {
     "bilinear": (plain(lambda x: jax.image.resize(x, (len(x), 8, 12, 3), "bilinear")), IMAGE, "resize_bilinear"),
     "repeat": (plain(lambda x: x.repeat(2, 1).repeat(2, 2)), IMAGE, "resize_nearest"),
     "slices": (plain(lambda x: x[:, -1, ::2] - x[:, 0, ::-2]), SEQUENCE, "strided_slice " * 3 + "subtract"),
+    "reordering": (
+        plain(lambda x: (x.reshape(x.shape, order="F"), jax.lax.broadcast_in_dim(x, (len(x), 4, 4, 3), (0, 2, 1, 3)))),
+        IMAGE,
+        "",
+    ),
     "glu": (plain(nnx.glu), SEQUENCE, "strided_slice strided_slice sigmoid multiply"),
     "pad with ones": (
         plain(lambda x: jnp.pad(x, [(0, 0), (1, 2), (0, 0)], constant_values=1)),

@@ -151,6 +151,11 @@ def test_what_cannot_be_captured_is_named(function, message):
         jq.capture(function, IMAGES)
 
 
+def test_integers_to_quantize_are_not_taken_for_codes():
+    with pytest.raises(TypeError, match=r"quantizes 'input', an array of int32.*Cast it to float32"):
+        jq.capture(lambda x: jq.quantize(x, IN), np.int32([1, 2]))
+
+
 def test_bad_inputs_are_named(graph):
     for inputs, message in (
         ([np.zeros((2, 191))], r"'input'.*\(2, 192\).*\(2, 191\)"),

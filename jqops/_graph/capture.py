@@ -18,7 +18,7 @@ from .._qarray import QArray, assemble
 from .._qparams import QParams
 from .._targets import DEFAULT_TARGET, TargetLike, get_target
 from .graph import Graph, finish
-from .ir import Builder
+from .ir import Builder, Tensor
 from .reader import Reader, Step, Varying
 from .tuning import capturing
 
@@ -29,9 +29,6 @@ def capture(function: Callable[..., Any], *example_inputs: Any, target: TargetLi
     Whatever does not depend on the inputs (quantizing weights, folding BatchNorm) is computed now. The
     quantizing of the inputs and the dequantizing of the outputs are left outside the graph. Put a Flax model
     in eval mode first.
-
-    A graph reads integers as codes. Where `function` quantizes an integer input, such as raw pixels, call the
-    graph with those values as floats.
 
     Args:
         function: takes the inputs, and returns QArrays or dequantized floats, in any container.
@@ -63,7 +60,22 @@ def capture(function: Callable[..., Any], *example_inputs: Any, target: TargetLi
         indices.append(_add(builder, step, inputs, _concrete(out), own))
     outputs = [_tensor(builder, indices, result, f"output_{at}") for at, result in enumerate(results)]
     graph = finish(builder, indices[: len(examples)], outputs, common, output_tree)
+    for given, tensor in zip(builder.tensors, graph.inputs):
+        _check_integer_input(given, tensor)
     return graph if target is None else graph.with_target(target)
+
+
+def _check_integer_input(given: Tensor, entering: Tensor) -> None:
+    """Refuses integers that the function quantizes, if the graph would take them for codes of other values."""
+    qparams = entering.qparams
+    if given.qparams is not None or qparams is None or given.dtype.kind not in "iu":
+        return
+    refused_as_codes = given.dtype.itemsize == 1 and given.dtype != qparams.dtype
+    if not refused_as_codes and (np.any(qparams.scale != 1) or np.any(qparams.zero_point)):
+        raise TypeError(
+            f"capture: the function quantizes {given.name!r}, an array of {given.dtype}, but a graph reads integers as "
+            "codes. Cast it to float32, here and in every call of the graph."
+        )
 
 
 def _example(x: Any) -> Operand:

@@ -31,6 +31,7 @@ _INLINED = {
     "remat2",
 }
 _TRANSFORMS = re.compile(r"\w+\(|\)")  # as in "vmap(block)/conv"
+_IDENTITIES = ("convert_element_type", "copy", "reshard", "stop_gradient")
 _RESHAPES = {"reshape", "squeeze", "expand_dims", "broadcast_in_dim"}
 
 
@@ -94,9 +95,9 @@ class Reader:
             return self._scan(equation, inputs, scope)
         if isinstance(x := inputs[0], Varying) and len(dependent) == len(equation.outvars) == 1:
             before, after = equation.invars[0].aval, equation.outvars[0].aval
-            order = _reordering(equation)
+            order = reordering(equation)
             unchanged = (before.shape, before.dtype) == (after.shape, after.dtype) and not order
-            if unchanged and primitive.name in ("convert_element_type", "copy", "stop_gradient", *_RESHAPES):
+            if unchanged and primitive.name in (*_IDENTITIES, *_RESHAPES):
                 return [x]
             if jnp.issubdtype(before.dtype, jnp.floating):
                 if primitive.name in _RESHAPES and before.size == after.size:
@@ -174,7 +175,7 @@ def _logical(x: Operand) -> Operand:
     return x._physical if isinstance(x, Packed) and isinstance(x._array, Varying | _Foreign) else unpacked(x)
 
 
-def _reordering(equation: Any) -> tuple[int, ...] | None:
+def reordering(equation: Any) -> tuple[int, ...] | None:
     """The transposition that a reshape (as with order="F") or a broadcast makes first, if it makes one."""
     order: list[int] = []
     if equation.primitive.name == "reshape":

@@ -159,9 +159,6 @@ def moved(term: Term, x: Step) -> Step:
     if term.op == "stop_gradient":
         return unary("stop_gradient", x, origin)
     if term.op in ("reshape", "squeeze", "expand_dims"):
-        if term.op == "reshape" and params["dimensions"] is not None:
-            x = transpose(broadcast(x, old, origin), params["dimensions"], origin)
-            old = x.shape
         return regrouped(x, old, term.shape, origin)
     return reshape(sliced(broadcast(x, old, origin), _slices(term), origin), term.shape, origin)
 

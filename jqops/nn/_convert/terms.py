@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend import core
 
 from ..._arithmetic.floats import divide, unfused
+from ..._graph.reader import reordering
 from ..._ops.operator import Shape
 
 RESHAPES = frozenset({"reshape", "squeeze", "expand_dims", "broadcast_in_dim"})
@@ -265,6 +266,11 @@ class Flattener:
         if name == "name" and params["name"].startswith(_DROPOUT_NAME):
             _, rate, *axes = params["name"].split(",")
             return [dropout(inputs[0], float(rate), map(int, axes), origin)]
+        if order := reordering(equation):
+            # Everything later takes reshapes and broadcasts to keep the order of the axes.
+            shape, axes = equation.outvars[0].aval.shape, sorted(params.get("broadcast_dimensions", ()))
+            rest = (lambda x: jax.lax.broadcast_in_dim(x, shape, axes)) if axes else (lambda x: x.reshape(shape))
+            return self.traced(lambda x: rest(x.transpose(order)), inputs, origin)
         if name in _IDENTITIES or (equation.outvars and _changes_nothing(name, inputs, equation.outvars[0].aval)):
             return inputs
 
