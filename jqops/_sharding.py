@@ -11,8 +11,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 
 def automatically_sharded(
-    function: Callable[[Sequence[Any], Any], tuple[list[jax.Array], Any]], inputs: Sequence[Any], state: Any
-) -> tuple[list[jax.Array], Any]:
+    function: Callable[[Sequence[Any], Any], tuple[list[Any], Any]], inputs: Sequence[Any], state: Any
+) -> tuple[list[Any], Any]:
     """`function(inputs, state)`, with the compiler choosing the shardings inside it.
 
     Explicit axes want every table lookup and scatter annotated. The results are sharded as the first input is,
@@ -32,4 +32,4 @@ def automatically_sharded(
         spec = (name for name, _, _ in itertools.takewhile(lambda axis: axis[1] == axis[2], axes))
         return jax.sharding.reshard(y, NamedSharding(mesh, PartitionSpec(*spec)))
 
-    return [*map(like_first_input, results)], jax.sharding.reshard(rest, NamedSharding(mesh, PartitionSpec()))
+    return jax.tree.map(like_first_input, results), jax.sharding.reshard(rest, NamedSharding(mesh, PartitionSpec()))

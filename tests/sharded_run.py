@@ -70,7 +70,10 @@ def check_graphs(mesh):
     model = nn.quantize_model(nnx.Sequential(nnx.tanh), [sharded])
     results = model(sharded)
     assert results.sharding == sharded.sharding
-    np.testing.assert_array_equal(results, jq.dequantize(jq.capture(model, x)(x)))
+    graph = jq.capture(model, x)
+    for inputs in (x, sharded):
+        np.testing.assert_array_equal(results, jq.dequantize(graph(inputs)))
+    assert graph(sharded).codes.sharding == sharded.sharding
 
 
 if __name__ == "__main__":

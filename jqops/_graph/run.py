@@ -14,6 +14,7 @@ from .._ops.apply import apply
 from .._ops.operator import Operand, as_operand
 from .._ops.quantization import quantize, requantize
 from .._qarray import QArray, assemble, carrier_of
+from .._sharding import automatically_sharded
 from . import batch, tuning
 from .ir import Node, Tensor, naming
 from .structure import Structure
@@ -63,6 +64,16 @@ def evaluate(
     structure: Structure, constants: Mapping[int, Any], inputs: Sequence[Operand], request: Request
 ) -> list[Any]:
     """The wanted tensors at the batch size of `inputs`: each a plain array, or (codes, carrier)."""
+
+    def results(inputs: Sequence[Operand], traced: Mapping[int, Any]) -> tuple[list[Any], None]:
+        return _evaluate(structure, {**constants, **traced}, inputs, request), None
+
+    return automatically_sharded(results, inputs, constants if is_traced(constants) else {})[0]
+
+
+def _evaluate(
+    structure: Structure, constants: Mapping[int, Any], inputs: Sequence[Operand], request: Request
+) -> list[Any]:
     folded = tuning.fold_padding(structure, request.wanted)
 
     def run(*inputs: Operand) -> list[Operand]:
