@@ -7,7 +7,7 @@ from .support import FULL
 # Each example compiles, so there are few, each with many elements; they are the same in every run.
 settings.register_profile(
     "jqops",
-    max_examples=20 if FULL else 4,
+    max_examples=20 if FULL else 2,
     deadline=None,
     derandomize=True,
     database=None,

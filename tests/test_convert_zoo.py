@@ -14,7 +14,7 @@ from .support import slow
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 
-QUICK = ("mobilenet_v3", "unet-linen", "keywords", "mlp-linen")
+QUICK = ("mobilenet_v3", "unet-linen", "mlp-linen")
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in QUICK else slow) for name in zoo.MODELS])
