@@ -152,6 +152,11 @@ def _with_data(like: Operand, data: Any) -> Operand:
     return assemble(data[0], like.qparams, data[1]) if isinstance(like, QArray) else data
 
 
+def takes_as_codes(tensor: Tensor, dtype: np.dtype) -> bool:
+    """Whether a quantized input reads integers of `dtype` as its codes. Bytes of another type are likely pixels."""
+    return dtype.itemsize > 1 or dtype == tensor.dtype
+
+
 def _checked_input(tensor: Tensor, x: Operand) -> Operand:
     if x is None or x.ndim != len(tensor.shape) or x.shape[1:] != tensor.shape[1:]:
         raise ValueError(
@@ -167,7 +172,7 @@ def _checked_input(tensor: Tensor, x: Operand) -> Operand:
         return x.codes if x.qparams == tensor.qparams and carrier_of(x) is None else x
     if is_float:
         return x
-    if x.dtype.itemsize == 1 and x.dtype != tensor.dtype:
+    if not takes_as_codes(tensor, x.dtype):
         raise TypeError(
             f"expected {tensor.dtype} codes, got {x.dtype}. Cast raw pixels to float to have them quantized."
         )

@@ -283,6 +283,7 @@ class Flattener:
             dtypes = [np.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype for dtype in dtypes]
 
         def compute(position: int, *values: Any) -> Any:
+            # Not `evaluate_equation`, which would bring back the equation's shardings and its context.
             primitive = equation.primitive
             typed = [x if x.dtype == dtype else x.astype(dtype) for x, dtype in zip(values, dtypes)]
             results = primitive.bind(*typed, **primitive.get_bind_params(params))
