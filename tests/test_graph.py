@@ -144,6 +144,7 @@ def test_declared_batch_size_and_target(graph):
         (lambda x: jq.fake_quantize(x, IN) * 2, "the result comes from the input through JAX's `mul`"),
         (lambda x: jq.quantize(x, jq.QParams.from_range(x.min(), x.max())), r"model.eval\(\)"),
         (lambda x: jq.requantize(jq.QArray(jq.quantize(x, IN).codes, OUT), IN), "jq.requantize"),
+        (lambda x: jq.QArray(jq.pad(jq.quantize(x, IN).codes, [(0, 1)] * 4), IN), "'pad' reads the bare codes"),
     ],
 )
 def test_what_cannot_be_captured_is_named(function, message):

@@ -60,10 +60,23 @@ def capture(function: Callable[..., Any], *example_inputs: Any, target: TargetLi
         own = common if step.target is None or not step.op.rounds else step.target
         indices.append(_add(builder, step, inputs, _concrete(out), own))
     outputs = [_tensor(builder, indices, result, f"output_{at}") for at, result in enumerate(results)]
+    # Only now is it known which inputs are codes.
+    for step, (operands, _) in zip(reader.steps, arguments):
+        _check_plain_operands(step, [builder.tensors[indices[x.index]] for x in operands if isinstance(x, Varying)])
     graph = finish(builder, indices[: len(examples)], outputs, common, output_tree)
     for given, tensor in zip(builder.tensors, graph.inputs):
         _check_integer_input(given, tensor)
     return graph if target is None else graph.with_target(target)
+
+
+def _check_plain_operands(step: Step, tensors: Sequence[Tensor]) -> None:
+    """Refuses bare codes as operands: the function saw plain integers, and the graph would see a QArray."""
+    for tensor in tensors:
+        if tensor.qparams is not None:
+            raise ValueError(
+                f"capture: {step.name!r} reads the bare codes of {tensor.name!r}, and a graph cannot separate codes "
+                "from their parameters. Pass the QArray itself, not its `.codes`."
+            )
 
 
 def _check_integer_input(given: Tensor, entering: Tensor) -> None:
