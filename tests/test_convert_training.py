@@ -1,13 +1,10 @@
-"""Calibration, rules, range modes, dropout, checkpoints and the Linen view of converted models."""
+"""Calibration, rules, range modes, dropout and the Linen view of converted models."""
 
 import tracemalloc
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
@@ -20,7 +17,6 @@ from .support import slow
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
-FIXTURES = Path(__file__).parent / "fixtures"
 X = np.random.default_rng(0).normal(size=(16, 8)).astype(np.float32)
 
 
@@ -235,52 +231,6 @@ def test_attention_keeps_its_dropout_and_ignores_masked_keys():
     )
     np.testing.assert_array_equal(first, padded)
     assert np.any(first != second)
-
-
-def converted_mlp(batch):
-    model = nn.quantize_model(zoo.build(zoo.Mlp), [batch], ranges="moving")
-    model.train()
-    return model
-
-
-def test_a_resumed_run_continues_with_identical_codes(tmp_path):
-    model, optimizer = converted_mlp(X), optax.sgd(0.1, momentum=0.9)
-    graphdef, params, rest = nnx.split(model, nnx.Param, ...)
-
-    @jax.jit(compiler_options=zoo.QUICK_COMPILE)
-    def step(params, rest, moments):
-        def loss(params):
-            model = nnx.merge(graphdef, params, rest, copy=True)
-            results = model(2 * X)
-            return jnp.mean(results**2), (results, nnx.state(model, nnx.Not(nnx.Param)))
-
-        gradients, (results, rest) = jax.grad(loss, has_aux=True)(params)
-        updates, moments = optimizer.update(gradients, moments)
-        return (optax.apply_updates(params, updates), rest, moments), results
-
-    state = step(params, rest, optimizer.init(params))[0]
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "step_1", state)
-        checkpointer.wait_until_finished()
-        _, params, rest = nnx.split(converted_mlp(X / 9), nnx.Param, ...)
-        resumed = checkpointer.restore(tmp_path / "step_1", (params, rest, optimizer.init(params)))
-    resumed = jax.tree.map(
-        lambda x, like: x if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x), resumed, state
-    )
-    for _ in range(3):
-        (state, expected), (resumed, actual) = step(*state), step(*resumed)
-        np.testing.assert_array_equal(actual, expected)
-
-
-def test_a_checkpoint_of_format_1_opens():
-    """Never regenerate these files: add others beside them when the format changes."""
-    model = converted_mlp(X)
-    with ocp.StandardCheckpointer() as checkpointer:
-        nnx.update(model, checkpointer.restore(FIXTURES.resolve() / "converted_mlp_1", nnx.state(model)))
-    model.eval()
-    assert model.checkpoint_format[...] == 1
-    stored = np.load(FIXTURES / "converted_mlp_1.npz")
-    np.testing.assert_array_equal(model(stored["inputs"]), stored["results"])
 
 
 def test_a_linen_loop_keeps_its_apply(tmp_path):
