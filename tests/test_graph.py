@@ -132,6 +132,27 @@ def test_a_batch_of_one_always_extends():
         jq.capture(swap, IMAGES[:2])(IMAGES)
 
 
+@pytest.mark.parametrize("mapped", [False, True])
+def test_rows_gathered_from_an_input_come_from_the_same_example(mapped):
+    def pick(x, rows):
+        table = jq.reshape(jq.quantize(x, IN), (64, 3))
+        if mapped:
+            return jq.QArray(jax.vmap(lambda some: jq.gather(table, some).codes)(rows), IN)
+        return jq.gather(table, rows)
+
+    rows = np.int32([[0, 63]] * 5)
+    expected = jq.quantize(IMAGES.reshape(5, 64, 3)[:, [0, 63]], IN).codes
+    np.testing.assert_array_equal(jq.capture(pick, IMAGES[:1], rows[:1])(IMAGES, rows).codes, expected)
+
+
+def test_arrays_from_outside_an_explicit_mesh():
+    codes = np.asarray(jq.quantize(IMAGES, IN).codes)
+    layer = jq.capture(lambda q: jq.conv2d(q, jq.quantize_kernel(KERNEL), out=OUT), jq.QArray(codes, IN))
+    with jax.set_mesh(jax.make_mesh((1,), ("batch",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        inside = layer(codes).codes
+    np.testing.assert_array_equal(inside, layer(codes).codes)
+
+
 def test_declared_batch_size_and_target(graph):
     assert graph.with_batch_size(7).outputs[0].shape == (7, 2, 4)
     assert {node.target.name for node in graph.with_target("litert").nodes} == {"litert"}
@@ -155,6 +176,12 @@ def test_what_cannot_be_captured_is_named(function, message):
 def test_integers_to_quantize_are_not_taken_for_codes():
     with pytest.raises(TypeError, match=r"quantizes 'input', an array of int32.*Cast it to float32"):
         jq.capture(lambda x: jq.quantize(x, IN), np.int32([1, 2]))
+
+
+@pytest.mark.parametrize("example", [None, {"image": IMAGES}, [IMAGES, IMAGES]])
+def test_an_example_is_one_array(example):
+    with pytest.raises(TypeError, match=f"got a {type(example).__name__} as an example.*lambda"):
+        jq.capture(lambda x: x, example)
 
 
 def test_bad_inputs_are_named(graph):

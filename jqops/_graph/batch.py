@@ -82,7 +82,8 @@ def _find_obstacle(structure: Structure) -> str | None:
         whole = bool(expected) and tensors[node.output].shape[0] % declared == 0
         # Only a reshape may put several rows for each example on the leading axis.
         follows = isinstance(node.op, Reshape) or expected[:1] in [operand[:1] for operand in shapes]
-        if shape != expected or not whole or not follows or node.op.mixes_examples(*shapes):
+        mixes = node.op.mixes_examples(*(trial(index) if index in batched else None for index in node.inputs))
+        if shape != expected or not whole or not follows or mixes:
             return f"node {node.name!r} does not keep the examples apart along the leading axis"
     if not batched.issuperset(structure.outputs):
         return "an output does not depend on the inputs"

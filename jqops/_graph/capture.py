@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -92,6 +92,12 @@ def _check_integer_input(given: Tensor, entering: Tensor) -> None:
 
 
 def _example(x: Any) -> Operand:
+    holds_arrays = isinstance(x, tuple | list) and any(np.ndim(leaf) for leaf in jax.tree.leaves(x))
+    if x is None or isinstance(x, Mapping) or holds_arrays:
+        raise TypeError(
+            f"capture: got a {type(x).__name__} as an example, and each input of a graph is one array. Capture a "
+            "function of the arrays, as in jq.capture(lambda a, b: model({'a': a, 'b': b}, None), a, b)."
+        )
     is_mask = getattr(x, "dtype", None) == np.bool_
     return x if is_mask or isinstance(x, jax.ShapeDtypeStruct) else as_operand("capture", x)
 

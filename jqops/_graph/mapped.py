@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._ops.operator import Codes, Context, Operator
+from .._ops.operator import Codes, Context, Operator, Shape
 from .._qarray import QArray
 from .._qparams import QParams
 
@@ -29,6 +29,13 @@ class Mapped(Operator):
 
     def meaning(self, *operands: Any) -> jax.Array:
         return jax.vmap(self.op.meaning, self.in_axes, self.out_axis)(*operands)
+
+    def mixes_examples(self, *shapes: Shape | None) -> bool:
+        over_examples = [axis == 0 for shape, axis in zip(shapes, self.in_axes) if shape is not None]
+        if any(over_examples):
+            return not all(over_examples)
+        inner = (s if s is None or axis is None else s[:axis] + s[axis + 1 :] for s, axis in zip(shapes, self.in_axes))
+        return self.op.mixes_examples(*inner)
 
     def default_out(self, *operands: Any) -> QParams | None:
         return None

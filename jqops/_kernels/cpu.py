@@ -56,7 +56,8 @@ def pad_rows(x: jax.Array, window: Window, fill: Value, extra: int = 0) -> jax.A
         return materialize(Window(window.size, padding=((top, bottom), (left, right))).pad(x, fill)).reshape(shape)
     # A pad of so few channels is scalar code, and XLA would make one of an update at known offsets.
     corner = lax.optimization_barrier(tuple(np.array([0, top, left * channels], np.uint32)))
-    rows = materialize(x.reshape(batch, height, width * channels))
+    # Under `jax.set_mesh`, the sum gives the rows the mesh that the filling has. XLA drops it.
+    rows = materialize(x.reshape(batch, height, width * channels)) + np.zeros((), x.dtype)
     return materialize(lax.dynamic_update_slice(jnp.full(shape, fill).astype(x.dtype), rows, corner))
 
 

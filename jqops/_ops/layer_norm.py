@@ -65,6 +65,9 @@ class LayerNorm(Operator):
         if context.out.dtype not in UP_TO_16_BITS:
             raise self.error(f"out has dtype {context.out.dtype}. Expected int8, uint8 or int16.")
 
+    def mixes_examples(self, *_: Shape | None) -> bool:
+        return 0 in self.axes
+
     def meaning(self, x: jax.Array, scale: Any, bias: Any, codes: Any = None) -> jax.Array:
         x = floating(x)
         shape = [size if axis in self.axes else 1 for axis, size in enumerate(x.shape)]

@@ -46,8 +46,8 @@ class SoftmaxCrossEntropy(Operator):
     def integer(self, context: Context, logits: QArray, labels: jax.Array) -> Codes:
         return Codes(self.meaning(real_values(logits), labels))
 
-    def mixes_examples(self, logits: Shape, labels: Shape) -> bool:
-        return len(logits) == 1
+    def mixes_examples(self, logits: Shape | None, labels: Shape | None) -> bool:
+        return logits is not None and len(logits) == 1
 
 
 def softmax_cross_entropy(logits: Operand, labels: Any) -> jax.Array:

@@ -156,7 +156,10 @@ class Operator(abc.ABC):
         return operands[0].qparams if self.keeps_qparams else None
 
     def mixes_examples(self, *shapes: Any) -> bool:
-        """Whether it works along the leading axis in a way that the result's shape does not show."""
+        """Whether it works along the leading axis in a way that the result's shape does not show.
+
+        An operand that is the same for every example has None for its shape.
+        """
         return False
 
     def on_blocks(self, context: Context, blocking: Blocking) -> tuple[Operator, Blocking | None] | None:

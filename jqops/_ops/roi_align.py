@@ -105,7 +105,7 @@ class RoiAlign(Operator):
         if boxes[0] and not x[0]:
             raise self.error(f"got {boxes[0]} boxes but no image, in shape {x}. Pass at least one.")
 
-    def mixes_examples(self, x: Shape, boxes: Shape) -> bool:
+    def mixes_examples(self, x: Shape | None, boxes: Shape | None) -> bool:
         return True
 
     def meaning(self, x: jax.Array, boxes: jax.Array) -> jax.Array:

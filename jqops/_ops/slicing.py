@@ -85,8 +85,8 @@ class Gather(Movement):
     def meaning(self, x: jax.Array, indices: Value) -> jax.Array:
         return jnp.take(x, _positions(indices, x.shape[self.axis]), self.axis, mode="clip")
 
-    def mixes_examples(self, x: Shape, indices: Shape) -> bool:
-        return self.axis == 0 and x[:1] == indices[:1]
+    def mixes_examples(self, x: Shape | None, indices: Shape | None) -> bool:
+        return self.axis == 0 and x is not None
 
     def default_out(self, x: QArray, indices: Value) -> QParams:
         if x.qparams.axis is None:
