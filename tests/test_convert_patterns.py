@@ -71,6 +71,7 @@ CASES = {
     "softmaxes": (plain(lambda x: (nnx.softmax(x, 1), nnx.log_softmax(x))), SEQUENCE, "softmax log_softmax"),
     "causal mask": (plain(lambda x: nnx.softmax(x + jnp.where(CAUSAL, 0, -1e9))), SEQUENCE, "mask softmax"),
     "mask first": (plain(lambda x: nnx.softmax(np.float32(~CAUSAL) * -1e4 + x)), SEQUENCE, "mask softmax"),
+    "Swin's mask": (plain(lambda x: nnx.softmax(x + np.float32(~CAUSAL) * -100)), SEQUENCE, "mask softmax"),
     "wrapped angles": (plain(lambda x: jnp.where(x < 0, x + 2 * np.pi, x)), SEQUENCE, "lookup"),
     "softmax where": (plain(lambda x: nnx.softmax(x, where=CAUSAL)), SEQUENCE, "mask softmax multiply"),
     "layer norm by hand": (plain(normalized_by_hand), SEQUENCE, "layer_norm"),
@@ -170,6 +171,21 @@ def test_several_inputs_and_outputs_ship(tmp_path):
     zoo.assert_ships(model, inputs, results, tmp_path / "model.tflite")
 
 
+def test_a_stored_mask_joins_an_input_mask_and_follows_the_state(tmp_path):
+    def call(self, x, mask):
+        selected = jnp.where(mask[:, None] & (self.allowed[:3] != 0), x, -jnp.inf)
+        return nnx.softmax(selected), nnx.softmax(x + jnp.where(self.allowed[:3], 0, -jnp.inf))
+
+    inputs = *zoo.floats(3, 6)(rng := np.random.default_rng(0), 4), zoo.padding_mask(rng, 4) > 0
+    float_model = Applies(call, allowed=nnx.Variable(jnp.tri(6, dtype=bool)))
+    model = nn.quantize_model(float_model, [inputs])
+    float_model.allowed[...] = model.weights["allowed"][...] = jnp.tri(6, k=1, dtype=bool)
+    results = model(*inputs)
+    for actual, expected in zip(results, zoo.float_results(float_model, *inputs)):
+        assert zoo.signal_to_noise(actual, expected) > 30
+    zoo.assert_ships(model, inputs, results, tmp_path / "model.tflite")
+
+
 class Sorts(nnx.Module):
     def __call__(self, x):
         return jnp.sort(x)  # cannot be converted
@@ -216,6 +232,7 @@ ONES = np.ones((2, 4), np.float32)
         (lambda x, m: jnp.where(m > 0, x, 0), [(ONES, ONES * 0.5)], {}, "'input_1'.*uses it as a mask"),
         (lambda x, bias: nnx.softmax(x + bias), [(ONES, ONES * -1e9)], {}, "additive mask"),
         (lambda x, bias: nnx.softmax(x + bias), [(ONES, ONES * -1e4)], {}, "additive mask"),
+        (lambda x, m: (x + (1 - m) * -1e4).max(1), [(ONES, np.eye(2, 4))], {}, "additive mask"),
         (lambda x: x + jax.random.normal(jax.random.key(0), x.shape), [ONES], {}, "cannot convert"),
     ],
 )
@@ -227,6 +244,22 @@ def test_bad_input_is_explained(function, batches, options, message):
 def test_labels_in_a_batch_are_explained():
     with pytest.raises(TypeError, match=r"float32\[2, 4\], int32\[2\].*without labels"):
         nn.quantize_model(plain(lambda x: x)(None), [(ONES, np.int32([0, 1]))])
+
+
+def test_pixels_keep_the_type_that_they_had_in_calibration():
+    model = nn.quantize_model(plain(lambda x: x / 255)(None), [pixels := np.uint8([[0, 255]])])
+    with pytest.raises(TypeError, match="'input' is int32, but was uint8"):
+        model(pixels.astype(np.int32))
+
+
+def test_a_float_layer_that_works_across_examples_is_no_batch():
+    def graph_of(axis):
+        float_model = Applies(lambda self, x: self.total(x), total=plain(lambda x: jax.lax.cumsum(x, axis))(None))
+        return jq.capture(nn.quantize_model(float_model, [ONES], rules=[nn.Rule("total", keep_float=True)]), ONES)
+
+    np.testing.assert_array_equal(graph_of(1)(np.ones((3, 4))), [[1, 2, 3, 4]] * 3)
+    with pytest.raises(ValueError, match="does not keep the examples apart"):
+        graph_of(0)(np.ones((3, 4)))
 
 
 def test_an_unbound_linen_module_is_explained():

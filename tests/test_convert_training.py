@@ -217,6 +217,20 @@ def test_dropout_acts_in_train_mode_only():
         jq.capture(model, x)
 
 
+def test_a_shared_range_does_not_clip_what_dropout_enlarged():
+    float_model = zoo.Applies(lambda self, x: jnp.concatenate([self.dropout(x), x], 1), dropout=nnx.Dropout(0.5))
+    model = nn.quantize_model(float_model, [np.float32([[0], [255]])])
+    model.train()
+    results = np.asarray(model(np.full((50, 1), 200, np.float32)))
+    assert set(results[:, 0]) == {0, 400} and set(results[:, 1]) == {200}
+
+
+def test_a_zero_initialized_layer_is_warned_of():
+    head = nnx.Linear(8, 2, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    with pytest.warns(UserWarning, match="'layers/0'.*only zeros.*ranges='moving'"):
+        nn.quantize_model(nnx.Sequential(head), [X])
+
+
 def test_attention_keeps_its_dropout_and_ignores_masked_keys():
     def make(rngs):
         attention = nnx.MultiHeadAttention(1, 4, dropout_rate=0.5, use_bias=False, decode=False, rngs=rngs)

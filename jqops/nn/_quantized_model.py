@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -89,6 +90,12 @@ def quantize_model(
         percentile=percentile,
         progress=progress,
     )
+    if ranges != "moving" and (empty := [name for name, (low, high) in bounds.items() if low == high == 0]):
+        warnings.warn(
+            f"quantize_model: {empty[:4]} gave only zeros in calibration, as a zero-initialized layer does, and what "
+            "they learn will be clipped. To train them, pass ranges='moving'.",
+            stacklevel=2,
+        )
     tracked = {name: Range(ranges, initial=bounds[name], dtype=step.dtype) for name, step in program.ranges.items()}
     stream = (rngs or nnx.Rngs(0))["dropout"].fork() if program.has_dropout else None
     model = QuantizedModel(converter, variables, tracked, stream, target)

@@ -46,11 +46,11 @@ def calibrate(
         if any(x.size == 0 for x in inputs):
             continue
         extremes, histograms, exact = jax.device_get(_measure(program, target, method != "minmax", weights, inputs))
-        for step, is_exact in zip(_integer_steps(program), exact):
+        for step, is_exact in zip(program.integer_steps, exact):
             if not is_exact:
                 raise _inexact(step, index)
         for name, step in reversed(program.ranges.items()):
-            low, high = _checked(step, extremes[name], index, name in program.logit_ranges)
+            low, high = _checked(step, extremes[name], index, name in program.maskable_ranges)
             bounds[name] = min(low, bounds.get(name, (low,))[0]), max(high, bounds.get(name, (high,))[-1])
         for name, histogram in histograms.items():
             counts[name] = counts.get(name, 0) + histogram.astype(np.int64)
@@ -92,10 +92,6 @@ def _coarse(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type((bits + np.uint32(0x1FFF)) & np.uint32(0xFFFFE000), jnp.float32)
 
 
-def _integer_steps(program: Program) -> list[Step]:
-    return [step for step in program.steps if step.op == "integers"]
-
-
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _measure(program: Program, target: Target, with_histograms: bool, weights: Any, inputs: Any) -> Any:
     def statistics(inputs: Any, weights: Any) -> Any:
@@ -110,7 +106,7 @@ def _statistics(program: Program, target: Target, with_histograms: bool, weights
         run.execute(program.steps)
     clipped = [name for name in run.seen if with_histograms and program.ranges[name].op != "mask"]
     exact = []
-    for step in _integer_steps(program):
+    for step in program.integer_steps:
         (low, high), x = _whole_range(step), run.values[step]
         exact.append(jnp.all((x == jnp.round(x)) & (x >= low) & (x <= high)))
     return extremes_of(program, run), {name: sum(map(_histogram, run.seen[name])) for name in clipped}, exact
@@ -136,17 +132,17 @@ def _inexact(step: Step, batch: int) -> ValueError:
     )
 
 
-def _checked(step: Step, bounds: np.ndarray, batch: int, holds_logits: bool) -> tuple[float, float]:
+def _checked(step: Step, bounds: np.ndarray, batch: int, is_maskable: bool) -> tuple[float, float]:
     low, high = bounds
     if not np.isfinite([low, high]).all():
         raise step.origin.error(
             f"{step.name!r} reaches [{low}, {high}] on calibration batch {batch}. Look for NaN or infinity in the "
-            "batch and the weights."
+            "batch and the weights. If the model stores an additive mask, store booleans and apply them with `where`."
         )
-    if low < (EXCLUDED / 2 if holds_logits else _LOOKS_LIKE_A_MASK) and high < min(-low / 10, -EXCLUDED):
+    if low < (EXCLUDED / 2 if is_maskable else _LOOKS_LIKE_A_MASK) and high < min(-low / 10, -EXCLUDED):
         raise step.origin.error(
-            f"{step.name!r} spans [{low:g}, {high:g}], which looks like an additive mask. Pass the mask as zeros and "
-            "ones, and apply it directly before the softmax."
+            f"{step.name!r} spans [{low:g}, {high:g}], which looks like an additive mask. Before a softmax, pass the "
+            "mask as zeros and ones and apply it directly. Before a maximum, add a number just large enough."
         )
     return float(low), float(high)
 

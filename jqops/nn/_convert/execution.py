@@ -22,16 +22,18 @@ from ..._graph.ir import naming
 from ..._ops.apply import apply
 from ..._ops.gradient import real
 from ..._ops.linear_call import Observed
-from ..._ops.operator import Codes, Context, Operand, Operator
+from ..._ops.operator import Codes, Context, Operand, Operator, Shape
 from ..._qarray import QArray, assemble, carrier_of
 from ..._qparams import QParams
 from ..._targets import Target
 from .masks import PENALTY
 from .rounding import balanced
 from .steps import LINEAR, SHARING, Step
-from .terms import Term, constant_value
+from .terms import ELEMENTWISE, RESHAPES, Term, constant_value
 
 _FUNCTIONS = {"mask": "add", "embed": "gather", "integers": "quantize"}
+# If one of these works along the leading axis, its result's shape shows it.
+_TRANSPARENT = ELEMENTWISE | RESHAPES | {"dot_general", "slice", "stop_gradient", "transpose"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +47,18 @@ class FloatPrimitive(Operator):
     def meaning(self, *operands: jax.Array) -> jax.Array:
         result = self.term.compute(*operands)
         return result.astype(jnp.float32) if self.term.is_float else result
+
+    def mixes_examples(self, *shapes: Shape | None) -> bool:
+        op, params = self.term.op, self.term.params
+        if op in _TRANSPARENT or (op == "gather" and shapes[0] is None):
+            return False
+        if op == "conv_general_dilated":
+            return params["dimension_numbers"].lhs_spec[0] != 0
+        if "window_dimensions" in params:
+            return params["window_dimensions"][0] != 1
+        # A primitive that does not name its axes may work along any.
+        axes = next((params[key] for key in ("axis", "axes", "dimension", "dimensions") if key in params), 0)
+        return 0 in np.ravel(axes)
 
     def integer(self, context: Context, *operands: Any) -> Codes:
         raise self.error(f"`{self.term.op}` has no integer form.")
@@ -110,6 +124,8 @@ class Run:
         if step.op in ("quantize", "integers"):
             self._watch(step, lambda: operands[0])
             return jq.quantize(operands[0], out, target=self.target)
+        if step.op in SHARING and step.grid is None and self.dropout_key is not None:
+            out = _covering_dropout(out, operands)
         operands = _quantized_constants(step, operands, out)
         if step.range_name in self.watched and (step.op in LINEAR or step.op == "batch_matmul"):
 
@@ -198,3 +214,9 @@ def _dropout(x: Operand, key: jax.Array, rate: float, shared_axes: tuple[int, ..
     codes, carrier = jnp.where(keep, x.codes, x.qparams.zero_point.astype(x.dtype)), carrier_of(x)
     qparams = x.qparams.replace(scale=unfused(divide(x.qparams.scale, gain)))
     return assemble(codes, qparams, None if carrier is None else thinned(carrier))
+
+
+def _covering_dropout(shared: QParams, operands: Sequence[Any]) -> QParams:
+    """The operands' shared parameters, with the widest scale that a dropout gave any. A narrower one would clip."""
+    grown = [x.qparams.scale for x in operands if isinstance(x, QArray) and x.qparams != shared]
+    return shared.replace(scale=functools.reduce(jnp.maximum, grown, shared.scale)) if grown else shared

@@ -112,7 +112,9 @@ class _Lowering:
             bits = excluded[0]
             for other in excluded[1:]:
                 if isinstance(bits, Term) and isinstance(other, Term):
-                    bits = literal(np.maximum(bits.value, other.value))
+                    bits = derived(
+                        lambda a, b: a + b - a * b, np.broadcast_shapes(bits.shape, other.shape), bits, other
+                    )
                 else:
                     bits = binary("maximum", bits, other, origin, masks.unit_grid)
             x = binary("mask", x, masks.scaled(bits, masks.PENALTY, origin), origin, axis=axis)
@@ -123,14 +125,14 @@ class _Lowering:
         if logits.op == "select_n" and len(logits.inputs) == 3:
             for choice in (0, 1):
                 fill, kept = logits.inputs[1 + choice].number, logits.inputs[2 - choice]
-                if fill is not None and fill <= masks.EXCLUDED and kept.varies:
+                if fill is not None and fill <= masks.EXCLUDED_LOGIT and kept.varies:
                     return kept, self._chosen(logits, choice)
         if logits.op in ("add", "sub"):
             sign = 1 if logits.op == "add" else -1
             for kept, bias in (logits.inputs, logits.inputs[::-sign]):
                 mask = self.mask(bias) if kept.varies and bias.ndim else None
                 for fill, rest in ((mask.off, mask.on), (mask.on, mask.off)) if mask else ():
-                    if mask and sign * fill <= masks.EXCLUDED and rest == 0:
+                    if mask and sign * fill <= masks.EXCLUDED_LOGIT and rest == 0:
                         return kept, mask.where(fill, logits.origin)
         return None
 

@@ -13,10 +13,12 @@ from ..._qparams import QParams
 from . import steps
 from .scalar import Formula
 from .steps import Step, Value
-from .terms import ELEMENTWISE, Origin, Term, compact, literal
+from .terms import ELEMENTWISE, Origin, Term, compact, derived, literal
 
-# A logit this low is meant to be left out.
+# A number this low stands for minus infinity.
 EXCLUDED = -1e4
+# Just before a softmax, so does this one, which Swin's masks use.
+EXCLUDED_LOGIT = -100.0
 # What is added to such a logit in integers. It saturates, far below the others.
 PENALTY = -1024.0
 
@@ -45,14 +47,14 @@ class Mask(NamedTuple):
         if value == self.on:
             return self.bits
         if isinstance(self.bits, Term):
-            return literal(1 - self.bits.value)
+            return derived(lambda bits: 1 - bits, self.bits.shape, self.bits)
         return steps.binary("subtract", literal(np.ones((1,) * self.bits.ndim)), self.bits, origin, unit_grid)
 
 
 def scaled(bits: Value, value: float, origin: Origin) -> Value:
     """bits · value, in parameters that hold both values whatever the calibration data had."""
     if isinstance(bits, Term):
-        return literal(bits.value * value)
+        return derived(lambda x: x * np.float32(value), bits.shape, bits)
     factor, grid = literal(np.full((1,) * bits.ndim, value)), functools.partial(_grid_holding, value)
     return bits if value == 1 else steps.binary("multiply", bits, factor, origin, grid)
 
@@ -60,7 +62,7 @@ def scaled(bits: Value, value: float, origin: Origin) -> Value:
 def integers(x: Step, dtype: Any, origin: Origin, *, is_mask: bool = False) -> Step:
     """An input whose values are its own codes."""
     grid = pixel_grid if dtype == np.uint8 and not is_mask else unit_grid
-    return Step("integers", (x,), x.shape, origin, {"is_mask": is_mask}, grid)
+    return Step("integers", (x,), x.shape, origin, {"is_mask": is_mask, "given": dtype}, grid)
 
 
 def index_source(term: Term) -> Term:
@@ -95,10 +97,15 @@ class Masks:
             for term in terms
             if term.op == "gather" and term.inputs[1].varies
         }
+        # What real weights reach is no mask. Finding that out in running order spares a deep recursion.
+        for term in terms:
+            learned = (x for x in term.inputs if x.learned)
+            if term.varies and any(x in self._found if x.varies else self(x) is None for x in learned):
+                self._found[term] = None
 
     def __call__(self, term: Term) -> Mask | None:
         if term not in self._found:
-            self._found[term] = None if term.learned else self._read(term)
+            self._found[term] = self._read(term)
         return self._found[term]
 
     def _read(self, term: Term) -> Mask | None:
@@ -107,6 +114,8 @@ class Masks:
             low, high = float(values.min()), float(values.max())
             two_valued = np.all((values == low) | (values == high))
             return Mask(literal(values == high), low, high) if two_valued else None
+        if not term.varies:
+            return self._stored(term)
         if term.op == "input":
             bits = integers(self._indices(term), term.dtype, term.origin, is_mask=True)
             return None if term in self._vocabularies else Mask(bits)
@@ -115,9 +124,27 @@ class Masks:
             return mask and mask._replace(bits=steps.moved(term, mask.bits))
         if term.op not in ELEMENTWISE:
             return None
-        operands = list(dict.fromkeys(x for x in term.inputs if x.number is None))
+        operands = _arrays_in(term)
         if len(operands) == 1 and (size := self._vocabularies.get(_input_under(operands[0]))):
             return self._of_tokens(term, operands[0], size)
+        return self._of_masks(term, operands)
+
+    def _stored(self, term: Term) -> Mask | None:
+        """A mask among the model's variables. Its bits are computed from them, so they follow a checkpoint."""
+        if term.dtype == jnp.bool_:
+            off, on = 0.0, 1.0
+        elif steps.moves(term) and (source := self(term.inputs[0])):
+            off, on = source.off, source.on
+        elif (
+            term.op in ELEMENTWISE and len(operands := _arrays_in(term)) == 1 and (y := self._of_masks(term, operands))
+        ):
+            off, on = y.off, y.on
+        else:
+            return None
+        values = compact(term, term.ndim)
+        return Mask(derived(lambda x: (x == np.float32(on)).astype(np.float32), values.shape, values), off, on)
+
+    def _of_masks(self, term: Term, operands: list[Term]) -> Mask | None:
         masks: list[Any] = [*map(self, operands)]
         if None in masks or len(masks) > 2:
             return None
@@ -135,6 +162,10 @@ class Masks:
         table = literal(Formula.between(term, tokens).table(np.arange(size).astype(tokens.dtype)))
         ids = self._indices(tokens)
         return Mask(Step("embed", (table, ids), ids.shape, term.origin, {"axis": 0}, unit_grid))
+
+
+def _arrays_in(term: Term) -> list[Term]:
+    return list(dict.fromkeys(x for x in term.inputs if x.number is None))
 
 
 def _joined(masks: list[Mask], table: list[float], origin: Origin) -> Mask | None:

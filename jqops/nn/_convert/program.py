@@ -31,10 +31,19 @@ class Program:
         return {step.range_name: step for step in reversed(self.steps) if step.range_name is not None}
 
     @functools.cached_property
-    def logit_ranges(self) -> set[str | None]:
-        """The ranges of what a softmax reads."""
-        logits = (step.inputs[0] for step in self.steps if step.op in ("softmax", "log_softmax"))
-        return {formats.grid_setter(x).range_name for x in logits}
+    def maskable_ranges(self) -> set[str | None]:
+        """The ranges where an additive mask has a use: of what a softmax reads, and of sums that a maximum reads."""
+
+        def read_by(*ops: str) -> list[Step]:
+            return [formats.grid_setter(step.inputs[0]) for step in self.steps if step.op in ops]
+
+        sums = (x for x in read_by("reduce_max", "max_pool2d", "argmax") if x.op in ("add", "subtract"))
+        return {x.range_name for x in (*read_by("softmax", "log_softmax"), *sums)}
+
+    @functools.cached_property
+    def integer_steps(self) -> list[Step]:
+        """The steps that take an input's whole numbers as codes."""
+        return [step for step in self.steps if step.op == "integers"]
 
     @functools.cached_property
     def has_dropout(self) -> bool:
@@ -95,7 +104,9 @@ class Converter:
         if not self._programs:
             check_used(self._rules, self.source.layers, [*map(formats.operator_path, ordered(results))])
         results = formats.assign(results, self._rules)
-        return Program(ordered(results), results, jax.tree.structure(shapes))
+        program = Program(ordered(results), results, jax.tree.structure(shapes))
+        _check_same_integers(program, next(iter(self._programs.values()), program))
+        return program
 
     def _annotated(self, name: str, inputs: Sequence[Term], result: Term) -> Term:
         """Adds what the primitives alone do not show: resizing, and the dropout of attention weights."""
@@ -107,6 +118,16 @@ class Converter:
             rate, shared = self.source.attention_dropouts[layer]
             return dropout(result, rate, range(result.ndim - 2) if shared else (), result.origin)
         return result
+
+
+def _check_same_integers(program: Program, first: Program) -> None:
+    """uint8 has codes of its own, so the same numbers in another type would saturate."""
+    for step, calibrated in zip(program.integer_steps, first.integer_steps):
+        if step.grid is not calibrated.grid:
+            raise TypeError(
+                f"quantize_model: {formats.grid_setter(step.inputs[0]).name!r} is {step.options['given']}, but was "
+                f"{calibrated.options['given']} in the first calibration batch. Cast it to that type."
+            )
 
 
 def _as_input(x: Any) -> Any:
