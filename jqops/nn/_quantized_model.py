@@ -65,7 +65,7 @@ def quantize_model(
     >>> import numpy as np, jqops as jq
     >>> from flax import nnx
     >>> from jqops import nn
-    >>> x = np.ones((4, 3), np.float32)
+    >>> x = np.eye(3, dtype=np.float32)
     >>> model = nn.quantize_model(nnx.Sequential(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), nnx.relu), [x])
     >>> [(node.name, node.op.name, node.op.activation) for node in jq.capture(model, x).nodes]
     [('layers/0', 'dense', 'relu')]
