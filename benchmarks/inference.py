@@ -39,7 +39,8 @@ def called(graph: jq.Graph) -> Callable[[np.ndarray], jax.Array]:
 
 
 def jitted(graph: jq.Graph) -> jax.stages.Wrapped:
-    return jax.jit(called(graph))
+    """The graph inside a user's own `jit`, with the option that it gives itself when called directly."""
+    return jax.jit(called(graph), compiler_options={"xla_cpu_prefer_vector_width": 512})
 
 
 def _model_row(work: str, graph: jq.Graph, path: Path, batch: int, rounds: int, goal: float | None) -> Row:

@@ -18,6 +18,7 @@ from .ir import Builder, Node, Tensor
 from .structure import Structure
 
 Program: TypeAlias = Callable[[Sequence[Operand]], list[Any]]
+Compiler: TypeAlias = Callable[[Program], Program]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -41,7 +42,7 @@ class Graph:
     def __init__(self, structure: Structure, constants: Mapping[int, Any]) -> None:
         self._structure = structure
         self._constants = dict(sorted(constants.items()))
-        self._programs: dict[tuple[run.Request, bool], Program] = {}
+        self._programs: dict[tuple[run.Request, Compiler], Program] = {}
         # The programs again, by the types of inputs that they take as they are.
         self._unchecked: dict[Hashable, Program] = {}
 
@@ -124,19 +125,21 @@ class Graph:
         if is_traced(self._constants):
             return run.evaluate(structure, self._constants, operands, request)
         if request.differentiable:
-            return self._program(request, small=False)(operands)
-        small = request.may_slice and latency.is_small(structure, operands)
-        program = latency.outside_traces(self._program(request, small))
+            return self._program(request, jax.jit)(operands)
+        jit: Compiler = jax.jit
+        if request.may_slice:
+            jit = latency.jit_small if latency.is_small(structure, operands) else tuning.jit_for_cpu
+        program = latency.outside_traces(self._program(request, jit))
         if all(map(run.needs_no_check, self.inputs, inputs)):
             self._unchecked[key] = program
         return program(operands)
 
-    def _program(self, request: run.Request, small: bool) -> Program:
-        if (request, small) not in self._programs:
+    def _program(self, request: run.Request, jit: Compiler) -> Program:
+        if (request, jit) not in self._programs:
             constants = {index: np.asarray(data) for index, data in self._constants.items()}
             function = functools.partial(run.evaluate, self._structure, constants, request=request)
-            self._programs[request, small] = latency.jit_small(function) if small else jax.jit(function)
-        return self._programs[request, small]
+            self._programs[request, jit] = jit(function)
+        return self._programs[request, jit]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph, (self._structure, self._constants)

@@ -12,10 +12,10 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from .structure import Structure
+from .tuning import jit_for_cpu
 
 # Up to this many elements in a tensor, waking a second thread costs more than it saves.
 _SMALL_TENSOR = 1 << 16
-_SERIAL_LOOPS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 # Larger constants are operands of products, which would have them copied out of the table.
 _LARGEST_POOLED = 4096
 _WORDS_IN_CACHE_LINE = 16
@@ -29,14 +29,14 @@ def is_small(structure: Structure, inputs: Sequence[Any]) -> bool:
 
 
 def jit_small(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`function`, compiled to run on the caller's thread. Only an outermost `jit` takes its compiler options."""
+    """`function`, compiled to run on the caller's thread."""
 
     def program(inputs: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(inputs)
         results = jax.core.eval_jaxpr(traced.jaxpr, _pooled(traced.consts), *jax.tree.leaves(inputs))
         return jax.tree.unflatten(jax.tree.structure(shapes), _synchronous(results))
 
-    return jax.jit(program, compiler_options=_SERIAL_LOOPS)
+    return jit_for_cpu(program, xla_disable_hlo_passes="cpu-parallel-task-assigner")
 
 
 def outside_traces(program: Callable[[Any], Any]) -> Callable[[Any], Any]:

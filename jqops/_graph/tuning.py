@@ -26,6 +26,11 @@ _SLICE_BYTES = 12 << 20
 capturing = contextvars.ContextVar("capturing", default=False)
 
 
+def jit_for_cpu(function: Callable[[Any], Any], **options: Any) -> Callable[[Any], Any]:
+    """`function`, compiled with AVX-512 at its full width. Only an outermost `jit` takes compiler options."""
+    return jax.jit(function, compiler_options={"xla_cpu_prefer_vector_width": 512, **options})
+
+
 def fold_padding(structure: Structure, wanted: Sequence[int]) -> Structure:
     """With each zero padding of an image moved into the convolution that reads it."""
 

@@ -18,6 +18,8 @@ FEW_CHANNELS = 8
 FULL_COLUMNS = 16
 # Up to this depth, a product that widens its rows threefold waits on its stores, and less so in float32.
 _SHALLOW = 32
+# LLVM unrolls a copy of so many bytes into scalar moves, but vectorizes it as a loop over pairs.
+_PAIRED_RUNS = range(16, 80)
 # Added to a float32 integer below 2^22, this leaves it in the low bits. XLA's own conversion checks for overflow.
 _INTEGER_BIAS = np.float32(1.5 * 2**23)
 
@@ -45,11 +47,11 @@ def mix_channels(x: jax.Array, weights: Value) -> jax.Array:
     return multiply(stored_rows(x, x.shape).reshape(-1, pixels * channels), blocks)
 
 
-def pad_rows(x: jax.Array, window: Window, fill: Value, extra: int = 0) -> jax.Array:
-    """Padded NHWC data, stored as (N, H, W · C), with at least `extra` more elements at the end of each row."""
+def pad_rows(x: jax.Array, window: Window, fill: Value, spare: int = 0) -> jax.Array:
+    """Padded NHWC data, stored as (N, H, W · C), with `spare` more pixels at the end of each row."""
     batch, height, width, channels = x.shape
     (top, bottom), (left, right) = window.padding
-    right += -(-extra // channels)
+    right += spare
     shape = batch, top + height + bottom, (left + width + right) * channels
     if channels > FEW_CHANNELS or not (top or bottom or left or right):
         # Stored before the reshape, which would keep the loop that computes `x` from vectorizing.
@@ -79,25 +81,30 @@ def pixels_per_row(channels: int, outputs: int, width: int) -> int:
 def gather_patches(x: jax.Array, window: Window, fill: Value, pixels: int = 1) -> jax.Array:
     """What an undilated window covers at each `pixels` neighbouring outputs: shape (groups, height, run).
 
-    Each row of a window is one run of memory, so a gather copies it whole. Runs of awkward length are 15 to 30
-    times slower, so they are lengthened; the extra values are to be ignored.
+    Each row of a window is one run of memory, so a gather copies it whole. Runs of awkward length are slower, so
+    they are lengthened; the extra values are to be ignored.
     """
     (batch, _, _, channels), (height, width) = x.shape, window.size
     (rows, columns), (down, across) = window.output(x.shape[1:3]), window.strides
-    needed = ((pixels - 1) * across + width) * channels
-    run = next(n for n in (4, 8, 12, 16, 32, 48 if height <= 5 else 64, -(-needed // 32) * 32) if n >= needed)
+    needed, step = ((pixels - 1) * across + width) * channels, pixels * across * channels
+    run = next(n for n in (4, 8, 12, 16, 32, -(-needed // 8) * 8) if n >= needed)
+    unit = 2 if run in _PAIRED_RUNS and step % 2 == 0 else 1
+    spare = -(-(run - needed) // channels)
+    spare += (x.shape[2] + sum(window.padding[1]) + spare) * channels % unit
 
-    padded = pad_rows(x, window, fill, run - needed)
+    padded = pad_rows(x, window, fill, spare)
     grid = (batch, rows, columns // pixels, 1)
     example, row, column = (lax.broadcasted_iota(np.int32, grid, axis) for axis in range(3))
-    starts = jnp.concatenate([example * padded.shape[1] + row * down, column * (pixels * across * channels)], 3)
-    return lax.gather(
-        padded.reshape(-1, padded.shape[2]),
+    starts = jnp.concatenate([example * padded.shape[1] + row * down, column * (step // unit)], 3)
+    patches = lax.gather(
+        padded.reshape(-1, padded.shape[2] // unit, unit),
         materialize(starts.reshape(-1, 2)),
-        lax.GatherDimensionNumbers(offset_dims=(1, 2), collapsed_slice_dims=(), start_index_map=(0, 1)),
-        (height, run),
+        lax.GatherDimensionNumbers(offset_dims=(1, 2, 3), collapsed_slice_dims=(), start_index_map=(0, 1)),
+        (height, run // unit, unit),
         mode="promise_in_bounds",
     )
+    # Fused with the reshape, the copy finds each byte by a division: 20 times slower with AVX-512.
+    return materialize(patches).reshape(-1, height, run)
 
 
 def patch_matrices(x: jax.Array, weights: Value, window: Window, fill: Value) -> tuple[jax.Array, Value]:
