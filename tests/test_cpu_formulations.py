@@ -12,18 +12,31 @@ from .support import assert_codes
 from .test_micro_core import bias_of, linear_case, stored
 
 
-@pytest.mark.parametrize("kernel_shape", [(1, 1, 8, 16), (1, 1, 3, 9), (1, 1, 32, 96), (3, 3, 1, 40), (3, 3, 3, 16)])
-def test_shallow_convolutions_equal_micro(kernel_shape):
-    rng = np.random.default_rng(0)
-    x, kernel, bias, out = linear_case(rng, np.int8, (2, 24, 24, kernel_shape[2]), kernel_shape)
-    fields = {"padding": micro.PADDINGS["SAME"], "strideH": 1, "strideW": 1, "dilationHFactor": 1, "dilationWFactor": 1}
+def assert_convolution_equals_micro(kernel_shape, size=24, stride=1):
+    rng, extent = np.random.default_rng(0), -(-size // stride)
+    x, kernel, bias, out = linear_case(rng, np.int8, (2, size, size, kernel_shape[2]), kernel_shape)
+    steps = {"strideH": stride, "strideW": stride, "dilationHFactor": 1, "dilationWFactor": 1}
     expected = micro.run_operator(
         "CONV_2D",
         [micro.fed(x), stored(kernel, (3, 0, 1, 2), 0), bias_of(bias, x, kernel)],
-        micro.result((2, 24, 24, kernel_shape[3]), out),
-        micro.options("Conv2D", **fields),
+        micro.result((2, extent, extent, kernel_shape[3]), out),
+        micro.options("Conv2D", padding=micro.PADDINGS["SAME"], **steps),
     )
-    assert_codes(lambda x, kernel, out: jq.conv2d(x, kernel, bias, out=out), [x, kernel], out, expected)
+    assert_codes(lambda x, kernel, out: jq.conv2d(x, kernel, bias, out=out, strides=stride), [x, kernel], out, expected)
+
+
+@pytest.mark.parametrize("kernel_shape", [(1, 1, 8, 16), (1, 1, 3, 9), (1, 1, 32, 96), (3, 3, 1, 40), (3, 3, 3, 16)])
+def test_shallow_convolutions_equal_micro(kernel_shape):
+    assert_convolution_equals_micro(kernel_shape)
+
+
+@pytest.mark.parametrize(
+    ("kernel_shape", "size", "stride"),
+    [((7, 7, 3, 16), 23, 2), ((7, 7, 3, 16), 24, 2), ((3, 3, 11, 16), 9, 1), ((3, 3, 18, 16), 9, 1)],
+    ids=["odd rows", "even rows", "odd steps", "lengthened run"],
+)
+def test_patches_copied_in_pairs_of_bytes_equal_micro(kernel_shape, size, stride):
+    assert_convolution_equals_micro(kernel_shape, size, stride)
 
 
 def test_the_float32_product_holds_the_largest_sums():
