@@ -186,6 +186,15 @@ def test_a_stored_mask_joins_an_input_mask_and_follows_the_state(tmp_path):
     zoo.assert_ships(model, inputs, results, tmp_path / "model.tflite")
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8])
+def test_a_graph_takes_an_integer_mask_under_jit(dtype):
+    x, mask = *zoo.floats(6)(rng := np.random.default_rng(0), 4), zoo.padding_mask(rng, 4).astype(dtype)
+    model = nn.quantize_model(Applies(lambda _, x, mask: nnx.softmax(jnp.where(mask == 1, x, -1e9))), [(x, mask)])
+    graph = jq.capture(model, x, mask)
+    for y in graph(x, mask), jax.jit(lambda *inputs: graph(*inputs))(x, mask):
+        np.testing.assert_array_equal(jq.dequantize(y), model(x, mask))
+
+
 class Sorts(nnx.Module):
     def __call__(self, x):
         return jnp.sort(x)  # cannot be converted

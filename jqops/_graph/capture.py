@@ -20,7 +20,7 @@ from .._targets import DEFAULT_TARGET, TargetLike, get_target
 from .graph import Graph, finish
 from .ir import Builder, Tensor
 from .reader import Reader, Step, Varying
-from .run import takes_as_codes
+from .run import codes_are_values, takes_as_codes
 from .tuning import capturing
 
 
@@ -84,7 +84,7 @@ def _check_integer_input(given: Tensor, entering: Tensor) -> None:
     qparams = entering.qparams
     if given.qparams is not None or qparams is None or given.dtype.kind not in "iu":
         return
-    if takes_as_codes(entering, given.dtype) and (np.any(qparams.scale != 1) or np.any(qparams.zero_point)):
+    if takes_as_codes(entering, given.dtype) and not codes_are_values(qparams):
         raise TypeError(
             f"capture: the function quantizes {given.name!r}, an array of {given.dtype}, but a graph reads integers as "
             "codes. Cast it to float32, here and in every call of the graph."

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arithmetic.staging import is_traced
+from .._arithmetic.staging import always, is_traced, known_zero
 from .._ops.apply import apply
 from .._ops.operator import Operand, as_operand
 from .._ops.quantization import quantize, requantize
 from .._qarray import QArray, assemble, carrier_of
+from .._qparams import QParams
 from .._sharding import automatically_sharded
 from . import batch, tuning
 from .ir import Node, Tensor, naming
@@ -157,6 +158,10 @@ def takes_as_codes(tensor: Tensor, dtype: np.dtype) -> bool:
     return dtype.itemsize > 1 or dtype == tensor.dtype
 
 
+def codes_are_values(qparams: QParams) -> bool:
+    return always(qparams.scale == 1) and known_zero(qparams.zero_point)
+
+
 def _checked_input(tensor: Tensor, x: Operand) -> Operand:
     if x is None or x.ndim != len(tensor.shape) or x.shape[1:] != tensor.shape[1:]:
         raise ValueError(
@@ -172,7 +177,10 @@ def _checked_input(tensor: Tensor, x: Operand) -> Operand:
         return x.codes if x.qparams == tensor.qparams and carrier_of(x) is None else x
     if is_float:
         return x
-    if not takes_as_codes(tensor, x.dtype):
+    if codes_are_values(tensor.qparams):  # such as a mask, of any integer type
+        if is_traced(x) and x.dtype != tensor.dtype:
+            return x.astype(np.float32)  # values that cannot be checked saturate, as floats do
+    elif not takes_as_codes(tensor, x.dtype):
         raise TypeError(
             f"expected {tensor.dtype} codes, got {x.dtype}. Cast raw pixels to float to have them quantized."
         )
