@@ -15,10 +15,10 @@ from .._arithmetic.double import Double
 from .._arithmetic.fixed_point import Multiplier, rescale
 from .._arithmetic.floats import INT32_MAX
 from .._arithmetic.int16_multiplier import Int16Multiplier, floor_shift
-from .._arithmetic.staging import array_module
+from .._arithmetic.staging import array_module, materialize, on_one_cpu
 from .._arithmetic.wide import Wide
 from .._layout import Blocking
-from .._qarray import QArray, centered, real_values
+from .._qarray import QArray, assemble, centered, real_values
 from .._qparams import QParams, reach
 from .._targets import DEFAULT_TARGET, Formula, TargetLike
 from .apply import apply
@@ -51,6 +51,8 @@ class Binary(Operator):
         return activate(self.combine(a.astype(dtype), b.astype(dtype)), self.activation)
 
     def integer(self, context: Context, a: QArray, b: QArray) -> Codes:
+        if on_one_cpu():  # or XLA computes a broadcast operand again for each element of the other
+            a, b = (assemble(materialize(x.codes), x.qparams) if x.size < max(a.size, b.size) else x for x in (a, b))
         real = (lambda: self.combine(real_values(a), real_values(b))) if self.activation else None
         return context.saturate(self.steps(context, a, b), self.activation, real)
 
