@@ -50,6 +50,27 @@ def _dense(rows: int, features: int, outputs: int, rounds: int) -> Row:
         return Row(work, race(contestants, rounds), 1.15)
 
 
+def _attention_scores(rounds: int) -> Row:
+    work, source = "batch_matmul, 48 of 128×64 by their transposes", jq.QParams(0.02, 3)
+    codes = np.random.default_rng(0).integers(-128, 128, (48, 128, 64), np.int8)
+
+    def scores(codes: jax.Array) -> jax.Array:
+        x = jq.QArray(codes, source)
+        return jq.batch_matmul(x, x, out=jq.QParams(0.5, -5), transpose_b=True).codes
+
+    run, in_float = jax.jit(scores), jax.jit(lambda x: x @ x.mT)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "scores.tflite"
+        tflite.save(jq.capture(scores, codes), path)
+        require_equal(work, run(codes), peers.tflite_micro(path, codes)())
+        contestants = {
+            OURS: blocking(run, jax.device_put(codes)),
+            "XNNPACK": peers.xnnpack(path, codes),
+            "float JAX": blocking(in_float, jax.device_put(np.float32(codes))),
+        }
+        return Row(work, race(contestants, rounds))
+
+
 def _pool(rounds: int) -> Row:
     work, codes = (
         "fixed-chunk pool, packed 256×128×768",
@@ -72,4 +93,5 @@ def _pool(rounds: int) -> Row:
 def operators(rounds: int) -> Iterator[Row]:
     yield _dense(128, 768, 3072, rounds)
     yield _dense(1024, 1024, 1024, rounds)
+    yield _attention_scores(rounds)
     yield _pool(rounds)

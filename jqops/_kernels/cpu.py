@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._arithmetic.staging import Value, array_module, materialize
+from .._arithmetic.staging import Value, array_module, is_traced, materialize, on_one_cpu
 from .window import Window
 
 # With at most this many channels, loops run over whole image rows instead.
@@ -32,6 +32,13 @@ def multiply(rows: jax.Array, weights: Value) -> jax.Array:
     # Every partial sum is an integer of at most 2^19, so it is exact in any order.
     total = jnp.matmul(rows.astype(np.float32), weights.astype(np.float32), precision=lax.Precision.HIGHEST)
     return lax.bitcast_convert_type(total + _INTEGER_BIAS, np.int32) - _INTEGER_BIAS.view(np.int32)
+
+
+def row_major(matrices: Value) -> Value:
+    """An operand of the int8 product, stored as it is. XLA would fold a transpose into a far slower int32 product."""
+    if not on_one_cpu() or not is_traced(matrices):
+        return matrices
+    return materialize(materialize(matrices).ravel()).reshape(matrices.shape)
 
 
 def mix_channels(x: jax.Array, weights: Value) -> jax.Array:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._kernels.cpu import row_major
 from .._kernels.matmul import matmul_codes
 from .._kernels.planes import Plane
 from .._qarray import QArray
@@ -37,7 +38,8 @@ class Dense(Linear):
     def contract(self, x: Plane, kernel: Plane) -> jax.Array:
         *batch, features = x.codes.shape
         rows = x._replace(codes=x.codes.reshape(math.prod(batch), features))
-        return matmul_codes(rows, kernel).reshape(*batch, kernel.codes.shape[1])
+        total = matmul_codes(rows, kernel._replace(codes=row_major(kernel.codes)))
+        return total.reshape(*batch, kernel.codes.shape[1])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -75,6 +77,8 @@ class BatchMatmul(Linear):
 
     def contract(self, a: Plane, b: Plane) -> jax.Array:
         left, right = self.matrices(a.codes, b.codes)
+        if right.shape[-1] > 1:  # a product with one column is a plain loop
+            left, right = row_major(left), row_major(right)
         return matmul_codes(a._replace(codes=left), b._replace(codes=right))
 
 
