@@ -39,6 +39,26 @@ def test_patches_copied_in_pairs_of_bytes_equal_micro(kernel_shape, size, stride
     assert_convolution_equals_micro(kernel_shape, size, stride)
 
 
+def attention_over_pixels(images, kernel, weights):
+    qparams = jq.QParams(0.05, 3)
+    x = jq.conv2d(jq.QArray(images, qparams), jq.QArray(kernel, jq.QParams(0.001)), out=qparams)
+    x = jq.multiply(x, jq.mean(x, (1, 2), keepdims=True), out=qparams)
+    x = jq.batch_matmul(x, x, transpose_b=True, out=(scores := jq.QParams(0.2)))
+    return jq.dense(x, jq.QArray(weights, jq.QParams(0.004)), out=scores).codes
+
+
+def test_tuned_formulations_take_symbolic_sizes_and_explicit_axes():
+    rng, function = np.random.default_rng(0), jax.jit(attention_over_pixels)
+    images, *weights = (rng.integers(-127, 128, shape, np.int8) for shape in [(2, 6, 6, 3), (3, 3, 3, 16), (6, 8)])
+    expected = function(images, *weights)
+    assert len(np.unique(expected)) > 10
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 6, 6, 3"), np.int8)
+    np.testing.assert_array_equal(jax.export.export(function)(any_batch, *weights).call(images, *weights), expected)
+    with jax.set_mesh(jax.make_mesh((1, 1), ("batch", "model"))):
+        sharded = jax.device_put((images, *weights), (jax.P("batch"), jax.P(), jax.P(None, "model")))
+        np.testing.assert_array_equal(function(*sharded), expected)
+
+
 def test_the_float32_product_holds_the_largest_sums():
     x = jq.QArray(np.repeat(np.int8([-128, 127]), 32 * 256).reshape(2, 16, 16, 32), jq.QParams(1.0))
     kernel = jq.QArray(np.tile(np.int8([-128, 127, 1]), (1, 1, 32, 32)), jq.QParams(1.0))

@@ -37,9 +37,10 @@ def known_zero(value: Value) -> bool:
     return not is_traced(value) and not np.any(np.asarray(value))
 
 
-def on_one_cpu() -> bool:
-    """Whether to use the formulations tuned for a CPU. They are right anywhere, but do not shard."""
-    return jax.default_backend() == "cpu" and jax.device_count() == 1
+def on_one_cpu(*operands: Value) -> bool:
+    """Whether to use the formulations tuned for a CPU. They are right anywhere, but do not shard, even in name."""
+    sharded = any(any(jax.typeof(x).sharding.spec) for x in operands)
+    return jax.default_backend() == "cpu" and jax.device_count() == 1 and not sharded
 
 
 def materialize(tree: Any) -> Any:

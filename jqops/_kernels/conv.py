@@ -42,7 +42,7 @@ def convolve_codes(x: Plane, kernel: Plane, window: Window, groups: int) -> jax.
 
 
 def _ungrouped(x: Plane, kernel: Plane, window: Window, shape: tuple[int, ...]) -> jax.Array:
-    if not on_one_cpu() or not known_zero(kernel.zero_point) or window.span != window.size:
+    if not on_one_cpu(x.codes, kernel.codes) or not known_zero(kernel.zero_point) or window.span != window.size:
         return _by_slices(x, kernel, window).reshape(shape)
     if window.area > 1:
         total = cpu.multiply(*cpu.patch_matrices(x.codes, kernel.codes, window, x.zero_point))
@@ -72,7 +72,7 @@ def _depthwise(x: Plane, kernel: Plane, window: Window) -> jax.Array:
     multiplier = channels // x.codes.shape[3]
     codes = jnp.repeat(x.codes, multiplier, axis=3) if multiplier > 1 else x.codes
     # Unless the input is stored first, XLA computes it again for every tap.
-    if channels > cpu.FEW_CHANNELS or not on_one_cpu():
+    if channels > cpu.FEW_CHANNELS or not on_one_cpu(x.codes, kernel.codes):
         padded = materialize(window.pad(codes, x.zero_point))
     else:
         rows = cpu.pad_rows(codes, window, x.zero_point)

@@ -36,7 +36,7 @@ def multiply(rows: jax.Array, weights: Value) -> jax.Array:
 
 def row_major(matrices: Value) -> Value:
     """An operand of the int8 product, stored as it is. XLA would fold a transpose into a far slower int32 product."""
-    if not on_one_cpu() or not is_traced(matrices):
+    if not is_traced(matrices) or not on_one_cpu(matrices):
         return matrices
     return materialize(materialize(matrices).ravel()).reshape(matrices.shape)
 

@@ -52,7 +52,7 @@ def _backward(window: Window, groups: int, saved: Any, cotangent: jax.Array) -> 
     x, kernel = saved
     cotangent = materialize(cotangent)
     dx, dw = jax.vjp(lambda x, kernel: convolve_reals(x, kernel, window, groups), x, kernel)[1](cotangent)
-    if on_one_cpu() and cotangent.size:
+    if on_one_cpu(x, kernel) and cotangent.size:
         if _is_depthwise(kernel, groups) and kernel.shape[3] == groups:
             dw = _depthwise_kernel_gradient(x, cotangent, window)
         elif groups == 1 and window.area > 1 and window.span == window.size and x.shape[3] > cpu.FEW_CHANNELS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import math
 from typing import Any, ClassVar
 
 import jax
@@ -52,7 +53,8 @@ class Binary(Operator):
 
     def integer(self, context: Context, a: QArray, b: QArray) -> Codes:
         if on_one_cpu():  # or XLA computes a broadcast operand again for each element of the other
-            a, b = (assemble(materialize(x.codes), x.qparams) if x.size < max(a.size, b.size) else x for x in (a, b))
+            size = math.prod(jnp.broadcast_shapes(a.shape, b.shape))
+            a, b = (x if x.size == size else assemble(materialize(x.codes), x.qparams) for x in (a, b))
         real = (lambda: self.combine(real_values(a), real_values(b))) if self.activation else None
         return context.saturate(self.steps(context, a, b), self.activation, real)
 

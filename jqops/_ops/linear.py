@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arithmetic.floats import INT32_MAX
-from .._arithmetic.staging import Value, array_module, is_traced, staged
+from .._arithmetic.staging import Value, array_module, is_traced, on_one_cpu, staged
 from .._arithmetic.wide import Wide, saturating_add
 from .._kernels.cpu import FEW_CHANNELS
 from .._kernels.planes import Plane, sum_products
@@ -105,8 +105,8 @@ class Linear(Operator):
 
     def finish_rows(self, context: Context, total: Any, *operands: QArray) -> Codes:
         """`finish`, over whole image rows if there are too few channels to fill a vector."""
-        shape = jax.tree.leaves(total)[0].shape
-        if len(shape) != 4 or shape[3] > FEW_CHANNELS or self.raw or 0 in shape:
+        shape = (sums := jax.tree.leaves(total)[0]).shape
+        if len(shape) != 4 or shape[3] > FEW_CHANNELS or self.raw or 0 in shape or not on_one_cpu(sums):
             return self.finish(context, total, *operands)
         rows = jax.tree.map(lambda words: words.reshape(*shape[:2], -1), total)
         return jax.tree.map(lambda y: y.reshape(shape), self.finish(context, rows, *operands))

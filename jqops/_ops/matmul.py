@@ -77,7 +77,7 @@ class BatchMatmul(Linear):
 
     def contract(self, a: Plane, b: Plane) -> jax.Array:
         left, right = self.matrices(a.codes, b.codes)
-        if right.shape[-1] > 1:  # a product with one column is a plain loop
+        if right.shape[-1] != 1:  # a product with one column is a plain loop
             left, right = row_major(left), row_major(right)
         return matmul_codes(a._replace(codes=left), b._replace(codes=right))
 
