@@ -1,3 +1,7 @@
+import collections
+import gc
+import sys
+
 import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -15,6 +19,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("jqops")
+gc.set_threshold(50_000)  # tracing makes many short-lived objects
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Deals each file's `halved` tests, case by case, between odd and even Python versions. CI has one of each."""
+    seen = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("halved") and not FULL:
+            # The parity of the bit count, unlike that of the index, mixes the values of every parameter.
+            if (seen[item.path].bit_count() + sys.version_info.minor) % 2:
+                item.add_marker(pytest.mark.skip("runs on the next Python version: or set JQOPS_FULL=1"))
+            seen[item.path] += 1
 
 
 @pytest.fixture

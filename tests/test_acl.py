@@ -92,6 +92,7 @@ def digest(arrays):
     return hashlib.sha256(b"".join(x.tobytes() for x in data(arrays))).hexdigest()[:16]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", CASES)
 def test_codes_are_the_librarys(name):
     (model, inputs), recorded = CASES[name][0](), CASES[name][1]

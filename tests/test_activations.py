@@ -28,6 +28,7 @@ def rescaling_cases(dtype, count=24, spread=4.0):
     return [(x, random_qparams(rng, dtype, 0.05) if at else x.qparams) for at, x in enumerate(inputs)]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("dtype", "target"), [(np.int8, MICRO), (np.int16, MICRO), (np.uint8, LITERT)])
 def test_relu_and_relu6(dtype, target):
     cases = rescaling_cases(dtype)
@@ -59,6 +60,7 @@ def on_quantizer(values, out):
     return micro.run_operator("QUANTIZE", [fed], micro.result(values.shape, out))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("dtype", "target", "slope"),
     [(np.int8, MICRO, 0.01), (np.int8, MICRO, -0.5), (np.int16, MICRO, 1.7), (np.uint8, LITERT, 0.0)],
@@ -69,6 +71,7 @@ def test_leaky_relu(dtype, target, slope):
     assert_sweep(lambda x, out: jq.leaky_relu(x, slope, out=out, target=target), cases, expected)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("dtype", "target"), [(np.int8, MICRO), (np.uint8, LITERT)])
 def test_hard_swish(dtype, target):
     cases = rescaling_cases(dtype, 150, spread=25.0)
@@ -96,6 +99,7 @@ FIXED = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("code", "function"), [("LOGISTIC", jq.sigmoid), ("TANH", jq.tanh)])
 @pytest.mark.parametrize(("dtype", "target"), [("int8", MICRO), ("int16", MICRO), ("int8", LITERT), ("uint8", LITERT)])
 def test_sigmoid_and_tanh(code, function, dtype, target):
@@ -125,6 +129,7 @@ def test_int16_sigmoid_saturates_where_the_device_would_wrap():
     assert_within(jq.sigmoid(x), special.expit(values(x)), 1.5)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("dtype", "target"), [(np.int8, MICRO), (np.int16, MICRO), (np.int8, LITERT)])
 def test_rsqrt(dtype, target):
     rng, cases = np.random.default_rng(3), []
@@ -164,6 +169,7 @@ MEANINGS = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", MEANINGS)
 def test_meaning_and_results_of_another_type(name):
     function, reference = MEANINGS[name]

@@ -37,6 +37,7 @@ def pools(x, out=None):
     return flat, first, last, jq.global_avg_pool2d(x, out=out), jq.global_max_pool2d(x, out=wide)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("bits", [8, 16])
 def test_against_onnx_runtime(bits):
     source, out = (X, OUT) if bits == 8 else (jq.QParams(s, 0, np.int16) for s in (1e-4, 6e-5))

@@ -37,6 +37,7 @@ def derivations(a, b, c):
     return [Multiplier.of(ratio) for ratio in ratios]
 
 
+@pytest.mark.halved
 @x64_off_and_on
 def test_a_million_multipliers_equal_float64(x64):
     rng = np.random.default_rng(0)
@@ -81,6 +82,7 @@ def probes(rng, count, bits):
     return np.clip(np.where(rng.random(count) < 0.5, near, spread), -(2**bits), min(2**bits, INT32.max))
 
 
+@pytest.mark.halved
 @x64_off_and_on
 @pytest.mark.parametrize("rounding", list(Rounding))
 def test_rescale_rounds_exactly_and_saturates(rounding, x64):

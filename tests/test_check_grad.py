@@ -73,12 +73,14 @@ def fails_at(index, function, *args, **options):
     return str(failure.value)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_right_gradients_pass(name):
     function, args = case(name)
     check_grad(function, *args)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in FLAT])
 def test_one_element_30_percent_off_fails(name):
     function, args = case(name)
@@ -125,6 +127,7 @@ HARD = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", HARD)
 def test_no_false_alarm(name):
     check_grad(HARD[name], uniform(seed=5))
@@ -137,6 +140,7 @@ def test_points_on_and_beside_kinks_and_jumps():
     fails_at((3,), planted(jax.nn.relu, (3,), lambda g: 0.7 * g), x)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("function", "x"),
     [
@@ -186,6 +190,7 @@ def test_argnums_and_tolerances():
     check_grad(jnp.square, x, expected=[2, 4])
 
 
+@pytest.mark.halved
 def test_functions_that_cannot_be_jitted_or_vmapped():
     def branching(x):
         return x[x > 0] ** 2 if float(x[0] > 0) else x

@@ -42,6 +42,7 @@ def test_inspect(file, capsys):
     assert last["reason"] in text and "864" in text and "\x1b" not in text
 
 
+@pytest.mark.halved
 def test_run(file, capsys):
     x, expected = file.fed[0], micro.run_micro(file.content, *file.fed)[0]
     # Codes and floats, in the forms that people save them in.
@@ -54,6 +55,7 @@ def test_run(file, capsys):
     assert json.loads(capsys.readouterr().out)["outputs"][0]["values"] == ((expected - 127.0) / 16).tolist()
 
 
+@pytest.mark.halved
 def test_compare(file, capsys, tmp_path):
     assert main(["compare", "m.tflite", "--against", "litert", "--json", "--plot", "p.png"]) == 0
     report = json.loads(capsys.readouterr().out)
@@ -101,6 +103,7 @@ def test_mistakes(file, capsys, tmp_path, arguments, cause):
     assert not printed.out and printed.err.startswith("jqops: error: ") and cause in printed.err
 
 
+@pytest.mark.halved
 def test_as_a_process():
     done = subprocess.run([sys.executable, "-m", "jqops"], capture_output=True, text=True)
     assert done.returncode == 2 and "usage: jqops" in done.stderr and "Traceback" not in done.stderr

@@ -118,6 +118,7 @@ def captured(entry, operands, out):
     return jq.capture(function, *holding(inputs, [data(x)[:1] for x in inputs])), varying
 
 
+@pytest.mark.halved
 @entries()
 def test_codes(entry, quick_compiles):
     """Every way of calling gives the same codes, and every type and length is close to the float meaning.
@@ -155,6 +156,7 @@ def test_codes(entry, quick_compiles):
         assert_near_meaning(entry, result, meaning, out)
 
 
+@pytest.mark.halved
 @entries(lambda entry: entry.operator != "argmax")
 def test_gradients(entry, quick_compiles):
     """Those of the quantized form, transformed, and of the float meaning match the latter's differences."""
@@ -211,6 +213,7 @@ def test_saturation_at_a_real_size(name):
     assert_near_meaning(entry, result, meaning, out)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("dtype", [np.int8, np.int16])
 @pytest.mark.parametrize("target", ["tflite_micro", "litert"])
 def test_composed_operators_give_the_same_codes_in_a_file(target, dtype, tmp_path):

@@ -129,6 +129,7 @@ CASES = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", CASES)
 def test_the_operators_found_mean_what_the_model_computes(name):
     make, shape, expected = CASES[name]
@@ -151,6 +152,7 @@ def test_the_operators_found_mean_what_the_model_computes(name):
         np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-5, strict=True)
 
 
+@pytest.mark.halved
 def test_several_inputs_and_outputs_ship(tmp_path):
     def call(self, pixels, features, mask):
         x = self.norm(nnx.leaky_relu(pixels[:, 1:] / 255 - 0.5))
@@ -171,6 +173,7 @@ def test_several_inputs_and_outputs_ship(tmp_path):
     zoo.assert_ships(model, inputs, results, tmp_path / "model.tflite")
 
 
+@pytest.mark.halved
 def test_a_stored_mask_joins_an_input_mask_and_follows_the_state(tmp_path):
     def call(self, x, mask):
         selected = jnp.where(mask[:, None] & (self.allowed[:3] != 0), x, -jnp.inf)
@@ -186,6 +189,7 @@ def test_a_stored_mask_joins_an_input_mask_and_follows_the_state(tmp_path):
     zoo.assert_ships(model, inputs, results, tmp_path / "model.tflite")
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("dtype", [np.int32, np.uint8])
 def test_a_graph_takes_an_integer_mask_under_jit(dtype):
     x, mask = *zoo.floats(6)(rng := np.random.default_rng(0), 4), zoo.padding_mask(rng, 4).astype(dtype)

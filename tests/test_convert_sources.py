@@ -62,6 +62,7 @@ class Jitted(linen.Module):
         return JittedBlock(name="block")(x)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("make", [subclassed, LinenSubclassed, Jitted])
 def test_their_own_code_runs_and_their_dropout_stays(make):
     float_model = zoo.build(make, X)

@@ -74,6 +74,7 @@ def test_calibration_memory_does_not_grow_with_the_batches():
     assert min(sizes[50:]) - min(sizes[10:20]) < 100_000  # a quarter of a batch
 
 
+@pytest.mark.halved
 def test_dead_channels_tiny_weights_and_batch_norm_after_relu(tmp_path):
     class Awkward(nnx.Module):
         def __init__(self, rngs):
@@ -110,6 +111,7 @@ def test_a_windows_rounding_errors_cancel(bits):
     assert np.ptp(errors, (0, 1)).max() <= 1
 
 
+@pytest.mark.halved
 def test_a_residual_range_leaves_out_what_the_relu_discards():
     def call(self, x):
         return nnx.relu(x + self.branch(x))
@@ -134,6 +136,7 @@ def trained_once(float_model, x, **options):
     return model, results
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(np.float64, marks=slow)])
 def test_other_float_types_under_strict_promotion(dtype, tmp_path):
     def make(rngs):
@@ -157,6 +160,7 @@ def test_the_target_reaches_training_and_the_graph(target):
     np.testing.assert_array_equal(jq.dequantize(graph(x)), results)
 
 
+@pytest.mark.halved
 def test_rules_choose_widths_and_float(tmp_path):
     float_model = zoo.build(zoo.Mlp)
     model = nn.quantize_model(
@@ -184,6 +188,7 @@ def test_the_float_model_is_untouched_even_by_donation():
     assert nnx.graphdef(float_model) == structure and not float_model.dropout.deterministic
 
 
+@pytest.mark.halved
 def test_ranges_stay_move_or_learn():
     fixed, moving, learned = (
         nn.quantize_model(nnx.Sequential(nnx.relu), [X], ranges=mode) for mode in ("fixed", "moving", "learned")
@@ -199,6 +204,7 @@ def test_ranges_stay_move_or_learn():
     assert gradients["ranges"]["input/quantize"]["stretch"][...] < 0
 
 
+@pytest.mark.halved
 def test_dropout_acts_in_train_mode_only():
     model = nn.quantize_model(
         nnx.Sequential(nnx.Dropout(0.25, broadcast_dims=[1]), nnx.relu), [x := np.float32([[0, 3]])]
@@ -231,6 +237,7 @@ def test_a_zero_initialized_layer_is_warned_of():
         nn.quantize_model(nnx.Sequential(head), [X])
 
 
+@pytest.mark.halved
 def test_attention_keeps_its_dropout_and_ignores_masked_keys():
     def make(rngs):
         attention = nnx.MultiHeadAttention(1, 4, dropout_rate=0.5, use_bias=False, decode=False, rngs=rngs)
@@ -247,6 +254,7 @@ def test_attention_keeps_its_dropout_and_ignores_masked_keys():
     assert np.any(first != second)
 
 
+@pytest.mark.halved
 def test_a_linen_loop_keeps_its_apply(tmp_path):
     float_model = zoo.build(zoo.LinenMlp, X)
     module, variables = nn.quantize_model(float_model, [X], ranges="moving").as_linen()

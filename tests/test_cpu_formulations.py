@@ -25,11 +25,13 @@ def assert_convolution_equals_micro(kernel_shape, size=24, stride=1):
     assert_codes(lambda x, kernel, out: jq.conv2d(x, kernel, bias, out=out, strides=stride), [x, kernel], out, expected)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("kernel_shape", [(1, 1, 8, 16), (1, 1, 3, 9), (1, 1, 32, 96), (3, 3, 1, 40), (3, 3, 3, 16)])
 def test_shallow_convolutions_equal_micro(kernel_shape):
     assert_convolution_equals_micro(kernel_shape)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("kernel_shape", "size", "stride"),
     [((7, 7, 3, 16), 23, 2), ((7, 7, 3, 16), 24, 2), ((3, 3, 11, 16), 9, 1), ((3, 3, 18, 16), 9, 1)],
@@ -47,6 +49,7 @@ def attention_over_pixels(images, kernel, weights):
     return jq.dense(x, jq.QArray(weights, jq.QParams(0.004)), out=scores).codes
 
 
+@pytest.mark.halved
 def test_tuned_formulations_take_symbolic_sizes_and_explicit_axes():
     rng, function = np.random.default_rng(0), jax.jit(attention_over_pixels)
     images, *weights = (rng.integers(-127, 128, shape, np.int8) for shape in [(2, 6, 6, 3), (3, 3, 3, 16), (6, 8)])

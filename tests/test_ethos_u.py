@@ -199,6 +199,7 @@ def test_int32_arithmetic_and_shifts_saturate(rng):
     assert [float(y.qparams.scale) for y in results[:4]] == [0.5, 0.5, 0.25, 0.5]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("code", "function", "options"),
     [
@@ -290,6 +291,7 @@ def test_encoding_is_velas(rng):
     np.testing.assert_array_equal(ethos_u.decode_scale_bias(expected), fields)
 
 
+@pytest.mark.halved
 def test_a_model_of_blocks_captures_and_has_the_float_gradient(rng):
     kernel, out = np.float32(rng.normal(0, 0.2, (2, 2, 3, 3))), jq.QParams(2**-12, dtype=np.int16)
 

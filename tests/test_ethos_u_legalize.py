@@ -40,6 +40,7 @@ def vela_operations(graph, folder):
     return tuple(names[operation["OP"]] for operation in vela.npu_program(folder / "model.tflite")[0])
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("compare", "first", "second", "compared", "out", "expected"),
     [
@@ -78,6 +79,7 @@ def test_a_result_that_is_read_elsewhere_is_not_clipped():
 KERNEL = random_kernel(np.random.default_rng(0), (5, 5, 8, 8))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("function", "before"),
     [

@@ -158,6 +158,7 @@ def assert_agrees_with_vela(graph, folder):
     return report
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", CASES)
 def test_report_agrees_with_vela(name, tmp_path):
     limit, *definition = CASES[name]
@@ -174,6 +175,7 @@ def test_every_size_has_the_same_limits(accelerator, tmp_path):
     assert vela.cpu_operators(tmp_path / "model.tflite", accelerator) == ["AVERAGE_POOL_2D"]
 
 
+@pytest.mark.halved
 def test_real_models_agree_with_vela(tmp_path):
     paths = sorted(support.data_folder("tflite").glob("*.tflite"))
     assert paths

@@ -39,6 +39,7 @@ def test_biases_beyond_float32_stay_exact_and_train(dtype, largest, tmp_path):
     )
 
 
+@pytest.mark.halved
 def test_a_real_file_starts_with_the_codes_of_tflite_micro():
     (path,) = support.data_folder("tflite").glob("kws*.tflite")
     graph = tflite.load(path)
@@ -52,6 +53,7 @@ def test_a_real_file_starts_with_the_codes_of_tflite_micro():
     )
 
 
+@pytest.mark.halved
 def test_the_example_gains_accuracy_and_ships_what_it_trained(tmp_path):
     before, after, differing = finetune_tflite.main(tmp_path)
     assert after > max(before, 0.9) and differing == 0

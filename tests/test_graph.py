@@ -45,6 +45,7 @@ def test_a_graph_is_all_integers(graph):
     assert (graph.inputs[0].qparams, graph.outputs[0].qparams) == (IN, OUT)
 
 
+@pytest.mark.halved
 def test_every_kind_of_input_and_call_gives_the_same_codes(graph, expected):
     x = IMAGES.reshape(5, -1)
     q = jq.quantize(x, IN)
@@ -65,6 +66,7 @@ def test_a_graph_runs_on_constants_while_another_function_is_traced(graph, expec
     np.testing.assert_array_equal(shifted - 1, expected)
 
 
+@pytest.mark.halved
 def test_a_graph_has_the_gradient_of_its_function(graph):
     x = IMAGES[:2].reshape(2, -1)
     functions = network, lambda x: jq.dequantize(graph(x))
@@ -73,6 +75,7 @@ def test_a_graph_has_the_gradient_of_its_function(graph):
     np.testing.assert_allclose(*gradients, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.halved
 def test_a_large_batch_runs_in_slices_with_the_same_codes():
     def layer(x):
         q = jq.max_pool2d(jq.conv2d(jq.quantize(x, IN), jq.quantize_kernel(KERNEL), out=OUT), 2)

@@ -20,6 +20,7 @@ def pool(x, out):
     return jq.adaptive_avg_pool1d(x, 1, out=out, target="hexagon")
 
 
+@pytest.mark.halved
 def test_the_pool_is_tvms_on_logical_and_packed_data():
     folder = data_folder("hexagon")
     cases = json.loads((folder / "adaptive_avg_pool1d.json").read_text())
@@ -91,6 +92,7 @@ def operators(a, b, out):
     return [y.codes for y in results]
 
 
+@pytest.mark.halved
 @eight_bits
 def test_the_int16_multiplier_formulas(dtype):
     rng, traced = np.random.default_rng(0), jax.jit(operators)

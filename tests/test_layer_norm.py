@@ -44,6 +44,7 @@ def assert_within_bound(y, z, scale, bias, width):
     np.testing.assert_array_less(np.abs(values(y) - np.clip(z * scale + bias, *ends)), bound)
 
 
+@pytest.mark.halved
 def test_error_bound():
     rng, width = np.random.default_rng(0), 768
     # From inputs that epsilon dwarfs to those that dwarf it; some results saturate.
@@ -91,6 +92,7 @@ def test_its_file_gives_the_same_codes_on_micro(tmp_path):
     assert path.stat().st_size < 2**16  # so it holds no table
 
 
+@pytest.mark.halved
 def test_litert_gets_tables_in_place_of_its_coarse_rsqrt(tmp_path):
     x = jq.QArray(awkward_rows(np.random.default_rng(3), 2000, 5), jq.QParams(0.02, 0, np.int16))
     out = jq.QParams(1e-4, 0, np.int16)

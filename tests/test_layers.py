@@ -54,6 +54,7 @@ def test_a_learned_range_moves_to_a_smaller_error():
     assert errors[-1] < 0.7 * errors[0]
 
 
+@pytest.mark.halved
 def test_live_batch_norm_is_close_to_flax_and_a_dead_channel_gives_its_bias(tmp_path):
     x = np.float32(np.random.default_rng(0).normal(size=(16, 6, 6, 3)))
     conv = nn.Conv(3, 4, 3, batch_norm=True, rngs=nnx.Rngs(0))
@@ -85,6 +86,7 @@ def test_live_batch_norm_has_the_gradients_of_flax():
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("dtype", [np.int8, np.int16])
 def test_training_with_still_ranges_gives_the_codes_of_eval_mode(dtype, quick_compiles):
     """The same batch again leaves each average where it is, so the observing path must agree exactly."""

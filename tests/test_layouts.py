@@ -134,6 +134,7 @@ DIRECT = {
 }
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("quantized", [True, False], ids=["codes", "floats"])
 @pytest.mark.parametrize("name", ["adaptive", "max_pool", "multiply", "bias"])
 def test_results_and_gradients_equal_the_logical_ones(name, quantized):
@@ -166,6 +167,7 @@ def equations(jaxpr):
             yield from equations(inner)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", DIRECT)
 def test_direct_operators_neither_unpack_nor_read_the_padding(name):
     layout, shape, other, function = DIRECT[name]

@@ -103,6 +103,7 @@ LAYERS = [
 ]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("shape", "kernel_shape", "strides", "groups"), LAYERS)
 def test_every_formulation_equals_the_float_convolution(shape, kernel_shape, strides, groups):
     """Unit scales and small cotangents keep every float32 sum exact, so gradients are equal too."""

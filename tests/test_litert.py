@@ -68,6 +68,7 @@ def assert_layers(function, cases):
         np.testing.assert_array_equal(function(*arrays, bias, out=out).codes, expected, strict=True)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("dtype", "bias_dtype", "per_channel"), LAYERS)
 def test_dense(dtype, bias_dtype, per_channel):
     shapes, options = ((16, 3), (3, 256)), micro.options("FullyConnected")
@@ -85,6 +86,7 @@ def test_micro_keeps_a_multiplier_for_dense():
     assert any((ours[3] != theirs[3]).any() for ours, theirs in zip(cases, linear_cases(*case)))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("dtype", "bias_dtype", "per_channel"), LAYERS[1:4])
 def test_conv2d(dtype, bias_dtype, per_channel):
     shapes, options = ((1, 4, 4, 2), (2, 1, 2, 256)), micro.options("Conv2D", strideH=1, strideW=1)
@@ -125,6 +127,7 @@ def random_cases(dtype, shapes, oracle, around=0.05, count=20):
     return cases
 
 
+@pytest.mark.halved
 @all_types
 def test_add_subtract_and_multiply(dtype):
     def oracle(operands, out):
@@ -151,6 +154,7 @@ def test_batch_matmul(dtype):
     assert_cases(lambda a, b, out: jq.batch_matmul(a, b, out=out, target="litert"), cases)
 
 
+@pytest.mark.halved
 @all_types
 def test_pools_means_and_conversions(dtype):
     def ours(x, reals, out):

@@ -41,6 +41,7 @@ def bias_of(bias, x, kernel):
     return micro.constant(bias, x.qparams.scale * kernel.qparams.scale)
 
 
+@pytest.mark.halved
 @both_widths
 @pytest.mark.parametrize("kind", ["plain", "pointwise", "grouped", "depthwise"])
 @given(seed=seeds)
@@ -78,6 +79,7 @@ def test_conv2d(kind, dtype, seed):
     assert_codes(conv, [x, kernel], out, expected)
 
 
+@pytest.mark.halved
 @both_widths
 @pytest.mark.parametrize("per_channel", [False, True])
 @given(seed=seeds)
@@ -92,6 +94,7 @@ def test_dense(per_channel, dtype, seed):
     assert_codes(lambda x, w, out: jq.dense(x, w, bias, out=out, activation=activation), [x, kernel], out, expected)
 
 
+@pytest.mark.halved
 @both_widths
 @given(seed=seeds)
 def test_batch_matmul(dtype, seed):
@@ -111,6 +114,7 @@ def test_batch_matmul(dtype, seed):
     assert_codes(product, [a, b], out, expected)
 
 
+@pytest.mark.halved
 @both_widths
 @pytest.mark.parametrize(("function", "name"), [(jq.add, "Add"), (jq.subtract, "Sub"), (jq.multiply, "Mul")])
 @given(seed=seeds)
@@ -138,6 +142,7 @@ def test_extremum(function, code, dtype):
     assert_codes(lambda a, b, out: function(a, b, out=out), [a, b], out, expected)
 
 
+@pytest.mark.halved
 @both_widths
 @pytest.mark.parametrize(("function", "code"), [(jq.avg_pool2d, "AVERAGE_POOL_2D"), (jq.max_pool2d, "MAX_POOL_2D")])
 @given(seed=seeds)
@@ -167,6 +172,7 @@ def test_pool(function, code, dtype, seed):
     assert_codes(pool, [x], x.qparams, micro.run_operator(code, [micro.fed(x)], result, options))
 
 
+@pytest.mark.halved
 @both_widths
 @given(seed=seeds)
 def test_mean(dtype, seed):
@@ -180,6 +186,7 @@ def test_mean(dtype, seed):
     assert_codes(lambda x, out: jq.mean(x, axes, out=out, keepdims=keepdims), [x], out, expected)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("source", "dtype"),
     [

@@ -55,6 +55,7 @@ def test_concatenate_alike(dtype):
     assert_codes(lambda a, b, out: jq.concatenate([a, b, a], -2, out=out), [a, b], a.qparams, expected)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("dtype", ["int8", "int16"])
 @few
 @given(seed=seeds)
@@ -219,6 +220,7 @@ def test_float_meanings_of_resizes():
     np.testing.assert_array_equal(spread, nhwc(run_onnx("DepthToSpace", nchw(x), blocksize=2)))
 
 
+@pytest.mark.halved
 @each_type
 @few
 @given(seed=seeds)

@@ -30,6 +30,7 @@ def test_raw_accumulators_keep_their_per_channel_scales():
     np.testing.assert_array_equal(jq.dequantize(y), run_onnx("Conv", reals(x), reals(kernel)))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("function", "shape", "kernel_shape", "groups", "padding", "strides", "dilation", "dtype"),
     [
@@ -91,6 +92,7 @@ def test_raw_products():
         np.testing.assert_array_equal(y.codes, expected, strict=True)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("dtype", "channels", "size", "strides", "padding"),
     [
@@ -144,6 +146,7 @@ def test_conv_transpose_means_what_flax_does():
         np.testing.assert_allclose(y, expected, atol=1e-5)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
 def test_pools_with_dilation_asymmetric_padding_and_another_scale(dtype):
     rng = np.random.default_rng(4)

@@ -72,6 +72,7 @@ def test_dense_equals_xla(seed):
     assert_kernels_equal_xla(dense, [x.codes], rng.choice([SMALL_TILES, "pallas"]))
 
 
+@pytest.mark.halved
 @few_examples
 @given(seeds)
 def test_batch_matmul_equals_xla(seed):
@@ -102,6 +103,7 @@ def test_broadcast_transposed_sums_equal_numpy():
     np.testing.assert_array_equal(sums, centered(a).swapaxes(-1, -2) @ centered(b).swapaxes(-1, -2))
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: f"{target.name}-{target.rounding}")
 def test_every_rounding_on_ties_and_limits(target):
     # Each bias is an accumulator to round, and the ratios run from far below one to above it.
@@ -148,6 +150,7 @@ def test_strided_padded_pointwise_convolution():
     assert_lowers(functools.partial(convolve, "pallas"), x.codes)
 
 
+@pytest.mark.halved
 def test_training_with_traced_parameters_equals_xla():
     rng = np.random.default_rng(4)
     x, weights, bias = (rng.normal(size=shape).astype(np.float32) for shape in [(33, 20), (20, 9), (9,)])

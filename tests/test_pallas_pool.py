@@ -87,6 +87,7 @@ def test_equals_tvm():
         np.testing.assert_array_equal(result, expected)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("target", "out_scale"), [("hexagon", 0.011), ("acl", 0.02)])
 def test_training_with_traced_parameters_equals_xla(target, out_scale):
     rng = np.random.default_rng(0)

@@ -37,6 +37,7 @@ def check(function, x, other, out, expected, trace_scales=False):
     np.testing.assert_array_equal(traced.codes, concrete.codes)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("dtype", "strides", "dilation", "padding", "widths"),
     [
@@ -65,6 +66,7 @@ def test_dilation2d(dtype, strides, dilation, padding, widths):
     check(dilate, x, kernel, out, expected, trace_scales=dtype == "int8")
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("corners", [False, True])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("method", ["bilinear", "nearest"])
@@ -135,6 +137,7 @@ def onnx_roi_align(x, boxes, size, ratio, aligned):
     )
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("mode", "ratio", "aligned", "dtype"),
     [
@@ -178,6 +181,7 @@ def test_roi_align_of_traced_boxes_that_are_unused_or_enormous():
     assert np.asarray(y.codes)[:, 0].ravel().tolist() == [32767, -7, -7, -7, -7]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("options", [{"mode": "max"}, {"sampling_ratio": 2, "aligned": True}])
 def test_roi_align_gradients(options):
     x = np.random.default_rng(0).normal(size=(2, 5, 6, 2)).astype(np.float32)
@@ -185,6 +189,7 @@ def test_roi_align_gradients(options):
     testing.check_grad(jax.jit(lambda x, boxes: jq.roi_align(x, boxes, 2, **options)), x, boxes, argnums=0)
 
 
+@pytest.mark.halved
 def test_grid_sample_gradients_reach_quantized_data_and_grids():
     rng, x, _ = case(0, (2, 4, 5, 2), "int8")
     grid = random_qarray(rng, (2, 3, 3, 2), jq.QParams(0.0213))

@@ -22,6 +22,7 @@ def logits(rng, qparams, shape):
     return jq.QArray(np.maximum(codes, qparams.qmin).astype(int), qparams)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("dtype", "out", "target", "beta", "shape"),
     [
@@ -40,6 +41,7 @@ def test_softmax(dtype, out, target, beta, shape):
     assert_sweep(lambda x, _: jq.softmax(x, beta=beta, out=given, target=target), cases, expected, 2)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(
     ("out", "target"), [(jq.QParams(1 / 16, 127), MICRO), (jq.QParams(1 / 16, 255, np.uint8), LITERT)]
 )

@@ -48,6 +48,7 @@ def test_an_operator_that_the_target_lacks():
         jq.capture(lambda x: jq.multiply(x, x, out=x.qparams), x, target="acl")
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("target", ["litert", "ethos_u", "hexagon", "acl"])
 def test_a_residual_network_trains_and_its_graph_gives_the_same_codes(target):
     rng, hidden, logits = np.random.default_rng(0), jq.QParams(0.03, -128), jq.QParams(0.1)

@@ -116,6 +116,7 @@ def test_every_truncation_is_noticed(own, tmp_path):
 EXTREMES = [0, 1, 2, 3, 7, 255, 2**15, 2**24, 2**31 - 1, 2**31, 2**32 - 1, 0x7FC00000]
 
 
+@pytest.mark.halved
 @settings(max_examples=25 * settings.default.max_examples)
 @given(st.integers(0, 2**32 - 1))
 def test_mutated_file_loads_or_gets_a_clear_error(own, tmp_path_factory, seed):

@@ -77,6 +77,7 @@ def test_every_tensor_equals_the_runtime(name, target):
             np.testing.assert_array_equal(results[layer][at : at + 1], expected, layer, strict=True)
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize("name", MODELS)
 def test_load_then_save_changes_nothing_that_runs(name, tmp_path):
     path = data_folder("tflite") / f"{name}.tflite"

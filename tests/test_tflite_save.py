@@ -197,6 +197,7 @@ if FULL:
     CASES += [case for case in itertools.product(GROUPS, TYPES, ("tflite_micro", "litert")) if case not in CASES]
 
 
+@pytest.mark.halved
 @pytest.mark.parametrize(("group", "kind", "target"), CASES, ids=lambda x: getattr(x, "__name__", x))
 def test_file_computes_what_the_graph_does(group, kind, target, tmp_path):
     qparams, out = TYPES[kind]
