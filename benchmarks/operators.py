@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -17,6 +17,18 @@ from . import peers
 from .harness import OURS, Row, blocking, race, require_equal
 
 
+def _checked_beside_xnnpack(
+    work: str, function: Callable[[jax.Array], jax.Array], codes: np.ndarray
+) -> tuple[Callable[[], object], Callable[[], object]]:
+    """Our call and XNNPACK's on the saved function, once our codes have proved equal to TFLite Micro's."""
+    run = jax.jit(function)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "operator.tflite"
+        tflite.save(jq.capture(function, codes), path)
+        require_equal(work, run(codes), peers.tflite_micro(path, codes)())
+        return blocking(run, jax.device_put(codes)), peers.xnnpack(path, codes)
+
+
 def _dense(rows: int, features: int, outputs: int, rounds: int) -> Row:
     rng, work = np.random.default_rng(0), f"dense, {rows}×{features}×{outputs}"
     codes, source, out = rng.integers(-128, 128, (rows, features), np.int8), jq.QParams(0.02, 3), jq.QParams(0.05, -5)
@@ -26,7 +38,7 @@ def _dense(rows: int, features: int, outputs: int, rounds: int) -> Row:
     def dense(codes: jax.Array) -> jax.Array:
         return jq.dense(jq.QArray(codes, source), kernel, bias, out=out).codes
 
-    run, weights = jax.jit(dense), np.asarray(kernel.codes)
+    weights = np.asarray(kernel.codes)
     bare = jax.jit(lambda codes: jnp.matmul(codes, weights, preferred_element_type=jnp.int32))
     constants = [
         source.scale,
@@ -37,17 +49,14 @@ def _dense(rows: int, features: int, outputs: int, rounds: int) -> Row:
         out.scale,
         np.int8(-5),
     ]
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "dense.tflite"
-        tflite.save(jq.capture(dense, codes), path)
-        require_equal(work, run(codes), peers.tflite_micro(path, codes)())
-        contestants = {
-            OURS: blocking(run, jax.device_put(codes)),
-            "XLA's bare int8 dot": blocking(bare, jax.device_put(codes)),
-            "XNNPACK": peers.xnnpack(path, codes),
-            "ONNX Runtime": peers.onnx_runtime("QLinearMatMul", codes, constants),
-        }
-        return Row(work, race(contestants, rounds), 1.15)
+    ours, xnnpack = _checked_beside_xnnpack(work, dense, codes)
+    contestants = {
+        OURS: ours,
+        "XLA's bare int8 dot": blocking(bare, jax.device_put(codes)),
+        "XNNPACK": xnnpack,
+        "ONNX Runtime": peers.onnx_runtime("QLinearMatMul", codes, constants),
+    }
+    return Row(work, race(contestants, rounds), 1.15)
 
 
 def _attention_scores(rounds: int) -> Row:
@@ -58,17 +67,9 @@ def _attention_scores(rounds: int) -> Row:
         x = jq.QArray(codes, source)
         return jq.batch_matmul(x, x, out=jq.QParams(0.5, -5), transpose_b=True).codes
 
-    run, in_float = jax.jit(scores), jax.jit(lambda x: x @ x.mT)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "scores.tflite"
-        tflite.save(jq.capture(scores, codes), path)
-        require_equal(work, run(codes), peers.tflite_micro(path, codes)())
-        contestants = {
-            OURS: blocking(run, jax.device_put(codes)),
-            "XNNPACK": peers.xnnpack(path, codes),
-            "float JAX": blocking(in_float, jax.device_put(np.float32(codes))),
-        }
-        return Row(work, race(contestants, rounds))
+    ours, xnnpack = _checked_beside_xnnpack(work, scores, codes)
+    in_float = blocking(jax.jit(lambda x: x @ x.mT), jax.device_put(np.float32(codes)))
+    return Row(work, race({OURS: ours, "XNNPACK": xnnpack, "float JAX": in_float}, rounds))
 
 
 def _pool(rounds: int) -> Row:
