@@ -92,6 +92,8 @@ def check_file(model, graph, images, path):
     from tflite_micro.python.tflite_micro import runtime  # last, since few platforms have a wheel
 
     model.train()
+    nn.freeze_batch_norm(model)  # as at the end of training
+    nn.freeze_ranges(model)
     gradient = nnx.grad(lambda model, x: ((logits := model(x)).sum(), logits), has_aux=True)
     logits = nnx.jit(lambda model, x: gradient(model, x)[1])(model, images)
     interpreter, differing = runtime.Interpreter.from_file(str(path), arena_size=1 << 24), 0

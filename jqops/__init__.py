@@ -1,9 +1,12 @@
 """Differentiable quantized operators for JAX: what you train is what ships, bit for bit."""
 
-from ._compare import Comparison, compare
+from . import _backends  # noqa: F401 (registers the back ends)
+from ._arrays.qarray import QArray
+from ._arrays.qparams import QParams
+from ._core.tiles import Tiles
 from ._graph.capture import capture
+from ._graph.compare import Comparison, compare
 from ._graph.graph import Graph
-from ._kernels.tiles import Tiles
 from ._ops.activations import clip, hard_swish, leaky_relu, relu, relu6
 from ._ops.adaptive_pool import adaptive_avg_pool1d, adaptive_avg_pool2d, global_avg_pool2d, global_max_pool2d
 from ._ops.bias import quantize_kernel
@@ -25,9 +28,9 @@ from ._ops.shape import reshape, transpose
 from ._ops.sigmoid import sigmoid, tanh
 from ._ops.slicing import gather, split, strided_slice
 from ._ops.softmax import log_softmax, softmax
-from ._qarray import QArray
-from ._qparams import QParams
 from ._targets import Target, get_target
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Comparison",

@@ -1,43 +1,71 @@
-import collections
+"""The two tiers. The quick one takes a case of each test; JQOPS_FULL=1 runs them all, and needs every oracle."""
+
 import gc
-import sys
+import importlib
+import os
 
 import jax
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, settings
 
-from .support import FULL
+from tests.support import FULL
+
+ORACLES = ("tflite_micro.python.tflite_micro.runtime", "ai_edge_litert.interpreter", "ethosu.vela.api", "onnxruntime")
 
 # Each example compiles, so there are few, each with many elements; they are the same in every run.
 settings.register_profile(
     "jqops",
-    max_examples=20 if FULL else 2,
+    max_examples=12 if FULL else 3,
     deadline=None,
     derandomize=True,
     database=None,
-    phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("jqops")
 gc.set_threshold(50_000)  # tracing makes many short-lived objects
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Deals each file's `halved` tests, case by case, between odd and even Python versions. CI has one of each."""
-    seen = collections.Counter()
+def pytest_configure(config):
+    # The time goes to compiling. Many programs recur, in other workers and in the next run.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_disable_most_optimizations", not FULL)
+    jax.config.update("jax_traceback_in_locations_limit", 0)  # a fifth of the time that lowering takes
+    for oracle in ORACLES if FULL else ():
+        try:
+            importlib.import_module(oracle)
+        except ImportError as error:
+            raise pytest.UsageError(f"JQOPS_FULL=1 needs every oracle, and {oracle} is missing: {error}") from error
+
+
+def pytest_collection_modifyitems(config, items):
+    """Unless tests were chosen by path or with -k, the quick tier keeps the first case of each."""
+    if FULL or config.option.keyword or config.args_source is config.ArgsSource.ARGS:
+        return
+    first = {}
     for item in items:
-        if item.get_closest_marker("halved") and not FULL:
-            # The parity of the bit count, unlike that of the index, mixes the values of every parameter.
-            if (seen[item.path].bit_count() + sys.version_info.minor) % 2:
-                item.add_marker(pytest.mark.skip("runs on the next Python version: or set JQOPS_FULL=1"))
-            seen[item.path] += 1
+        if not any(mark.args == (True,) for mark in item.iter_markers("skipif")):
+            first.setdefault(item.nodeid.partition("[")[0], item)
+    kept = set(first.values())
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def _compiling(quickly):
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", quickly)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture
 def quick_compiles():
-    """Skips LLVM's optimizations, for tests of wiring whose tiny programs take longer to compile than to run."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", not FULL)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+    """Skips LLVM's optimizations in the full tier too, for tests of wiring whose programs are tiny."""
+    yield from _compiling(quickly=True)
+
+
+@pytest.fixture
+def optimized_compiles():
+    """Keeps them in the quick tier too, for tests of what they do to floats."""
+    yield from _compiling(quickly=False)

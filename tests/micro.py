@@ -89,7 +89,7 @@ def run_micro(content, *inputs, outputs=1):
     arena = (1 << 20) + 64 * sum(np.asarray(x).nbytes for x in inputs) + 10 * len(content)
     interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena)
     for index, x in enumerate(inputs):
-        interpreter.set_input(np.ascontiguousarray(x), index)
+        interpreter.set_input(np.asarray(x, order="C"), index)
     interpreter.invoke()
     return [interpreter.get_output(index).copy() for index in range(outputs)]
 

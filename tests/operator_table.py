@@ -112,7 +112,9 @@ class Entry:
         return inspect.signature(self.function).parameters
 
     def is_available(self, target):
-        return jq.get_target(target)._lacks.isdisjoint((self.operator, *self.parts))
+        # TFLite Micro lists every operator that rounds.
+        lacking = jq.get_target("tflite_micro")._operators - jq.get_target(target)._operators
+        return lacking.isdisjoint((self.operator, *self.parts))
 
     def example(self, dtype=np.int8, batch=2, length=None):
         """Seeded operands whose free axes have `length`, and the `out` that suits them."""

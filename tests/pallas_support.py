@@ -11,7 +11,7 @@ from hypothesis import settings
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jqops as jq
-from jqops._kernels.pallas import matmul, pool
+from jqops._backends.pallas import matmul, pool_kernels
 
 HAS_GPU_INTERPRETER = hasattr(plgpu, "InterpretGPUParams")
 KERNEL_CALLS = {"tpu": "tpu_custom_call", "cuda": "mosaic_gpu"}
@@ -25,7 +25,7 @@ def interpreting_gpu_kernels():
 
     params = plgpu.InterpretGPUParams(detect_races=True)
     on_gpu = mock.Mock(side_effect=lambda who, tpu, cuda, results: cuda(interpret=params))
-    with mock.patch.object(matmul, "on_platform", on_gpu), mock.patch.object(pool, "on_platform", on_gpu):
+    with mock.patch.object(matmul, "on_platform", on_gpu), mock.patch.object(pool_kernels, "on_platform", on_gpu):
         yield on_gpu
 
 

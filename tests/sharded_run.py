@@ -16,8 +16,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 def run(mesh):
     """The ranges, codes and gradients of two steps, and the collectives of training and of inference."""
     from jqops import nn
-
-    from . import zoo
+    from tests import zoo
 
     def call(self, x):
         return self.head(self.dropout(nnx.relu(self.conv(x))).mean((1, 2)))

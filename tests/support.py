@@ -17,9 +17,11 @@ seeds = st.integers(0, 2**32 - 1)
 
 def data_folder(name):
     """A folder of outside data; skips the test where there is none."""
-    folder = Path(os.environ.get("JQOPS_DATA", "")) / name
-    if "JQOPS_DATA" not in os.environ or not folder.is_dir():
+    if "JQOPS_DATA" not in os.environ:
         pytest.skip(f"set JQOPS_DATA to a folder that holds {name}/")
+    folder = Path(os.environ["JQOPS_DATA"]) / name
+    if not folder.is_dir():
+        (pytest.fail if FULL else pytest.skip)(f"JQOPS_DATA has no {name}/")
     return folder
 
 

@@ -4,8 +4,7 @@ import jax
 import numpy as np
 
 import jqops as jq
-
-from . import micro
+from tests import micro
 
 
 def every_code(qparams):

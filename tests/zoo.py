@@ -8,8 +8,7 @@ from flax import nnx
 
 import jqops as jq
 from jqops import tflite
-
-from . import micro
+from tests import micro
 
 # These programs run a few times on a few examples, so compiling is all that they cost.
 QUICK_COMPILE = {"xla_backend_optimization_level": 0}
@@ -234,19 +233,20 @@ def signal_to_noise(actual, expected):
     return 10 * np.log10(np.sum(expected**2) / (np.sum((actual - expected) ** 2) + 1e-30))
 
 
+def codes_of(x, qparams):
+    """What a device's caller makes of an input."""
+    if qparams is None:
+        return np.asarray(x)
+    steps = np.asarray(x, np.float32) / qparams.scale
+    steps = np.trunc(steps.astype(float) + np.copysign(0.5, steps))
+    return np.clip(steps + qparams.zero_point, qparams.qmin, qparams.qmax).astype(qparams.dtype)
+
+
 def assert_ships(model, inputs, results, path):
     """The saved file, on TFLite Micro one example at a time, gives the codes behind the floats `results`."""
     graph = jq.capture(model, *(x[:1] for x in inputs))
     tflite.save(graph, path)
-
-    def codes(x, qparams):
-        if qparams is None:
-            return np.asarray(x)
-        steps = np.asarray(x, np.float32) / qparams.scale
-        steps = np.trunc(steps.astype(float) + np.copysign(0.5, steps))
-        return np.clip(steps + qparams.zero_point, qparams.qmin, qparams.qmax).astype(qparams.dtype)
-
-    fed = [codes(x, tensor.qparams) for x, tensor in zip(inputs, graph.inputs)]
+    fed = [codes_of(x, tensor.qparams) for x, tensor in zip(inputs, graph.inputs)]
     runs = [
         micro.run_micro(path.read_bytes(), *row, outputs=len(graph.outputs)) for row in zip(*(x[:, None] for x in fed))
     ]

@@ -28,7 +28,7 @@ class Double(NamedTuple):
     def of(x: Value) -> Double:
         """Widens a positive, normal float32."""
         if not is_traced(x):
-            return _from_float64(np.asarray(x, np.float32).astype(np.float64))
+            return from_float64(np.asarray(x, np.float32).astype(np.float64))
         mantissa, exponent = split_float(x)
         return Double(mantissa << 8, jnp.zeros_like(mantissa), exponent)
 
@@ -36,13 +36,13 @@ class Double(NamedTuple):
         """The product with a float32, rounded to 53 bits."""
         if is_traced(self, factor):
             return _times(self, jnp.asarray(factor, jnp.float32))
-        return _from_float64(self.to_float64() * np.asarray(factor, np.float32))
+        return from_float64(self.to_float64() * np.asarray(factor, np.float32))
 
     def over(self, divisor: Value) -> Double:
         """The quotient by a float32, rounded to 53 bits."""
         if is_traced(self, divisor):
             return _over(self, jnp.asarray(divisor, jnp.float32))
-        return _from_float64(self.to_float64() / np.asarray(divisor, np.float32))
+        return from_float64(self.to_float64() / np.asarray(divisor, np.float32))
 
     def scaled(self, power: int) -> Double:
         """The product with 2^power."""
@@ -64,7 +64,7 @@ class Double(NamedTuple):
         return np.ldexp(mantissa, np.asarray(self.exponent) - 64)
 
 
-def _from_float64(x: np.ndarray) -> Double:
+def from_float64(x: np.ndarray) -> Double:
     fraction, exponent = np.frexp(x)
     high, low = np.divmod(np.ldexp(fraction, 64), 2.0**32)
     return Double(high.astype(np.uint32), low.astype(np.uint32), exponent.astype(np.int32))
@@ -76,7 +76,7 @@ def _times(x: Double, factor: jax.Array) -> Double:
     high, low, mantissa = jnp.broadcast_arrays(x.high, x.low, mantissa << 8)
     middle = high * mantissa + multiply_high(low, mantissa)
     top = multiply_high(high, mantissa) + (middle < high * mantissa).astype(jnp.uint32)
-    return _round_to_53_bits(top, middle, low * mantissa != 0, x.exponent + exponent)
+    return round_to_53_bits(top, middle, low * mantissa != 0, x.exponent + exponent)
 
 
 @jax.jit
@@ -91,10 +91,10 @@ def _over(x: Double, divisor: jax.Array) -> Double:
             digit, remainder = next_digit(remainder, mantissa, (incoming >> position) & 0xFF)
             word = (word << 8) | digit
         words.append(word)
-    return _round_to_53_bits(words[0], words[1], remainder != 0, x.exponent - exponent + 1)
+    return round_to_53_bits(words[0], words[1], remainder != 0, x.exponent - exponent + 1)
 
 
-def _round_to_53_bits(high: jax.Array, low: jax.Array, inexact: jax.Array, exponent: jax.Array) -> Double:
+def round_to_53_bits(high: jax.Array, low: jax.Array, inexact: jax.Array, exponent: jax.Array) -> Double:
     """Normalizes a 64-bit mantissa that has at most one leading zero, and rounds it, ties to even."""
     short = (high >> 31) ^ 1
     high, low = (high << short) | ((low >> 31) & short), low << short

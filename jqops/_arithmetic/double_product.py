@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .double import Double, _from_float64, _round_to_53_bits
+from .double import Double, from_float64, round_to_53_bits
 from .floats import INT32_MAX
 from .staging import Value, is_traced
 from .wide import Wide, multiply_high
@@ -16,12 +16,12 @@ from .wide import Wide, multiply_high
 def double_product(a: Double, b: Double) -> Double:
     """a · b, rounded to 53 bits."""
     if not is_traced(a, b):
-        return _from_float64(a.to_float64() * b.to_float64())
+        return from_float64(a.to_float64() * b.to_float64())
     a_high, a_low, b_high, b_low = jnp.broadcast_arrays(a.high, a.low, b.high, b.low)
     second, carry = _sum(multiply_high(a_low, b_low), a_high * b_low, a_low * b_high)
     third, carry = _sum(carry, multiply_high(a_high, b_low), multiply_high(a_low, b_high), a_high * b_high)
     inexact = (second | (a_low * b_low)) != 0
-    return _round_to_53_bits(multiply_high(a_high, b_high) + carry, third, inexact, a.exponent + b.exponent)
+    return round_to_53_bits(multiply_high(a_high, b_high) + carry, third, inexact, a.exponent + b.exponent)
 
 
 def rescale_in_double(x: Value | Wide, ratio: Double) -> jax.Array:

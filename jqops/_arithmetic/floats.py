@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._util.deferred import replaceable
 from .staging import Value, array_module, is_traced
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
@@ -29,9 +30,8 @@ def divide(x: Value, y: Value) -> Value:
 
 
 @jax.custom_jvp
-@jax.jit
 def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
-    return lax.platform_dependent(x, y, cpu=_divide_in_hardware, default=divide_in_integers)
+    return divide_p.bind(x, y)
 
 
 @_divide.defjvp
@@ -39,12 +39,6 @@ def _divide_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...])
     (x, y), (dx, dy) = primals, tangents
     quotient = _divide(x, y)
     return quotient, (dx - quotient * dy) / y
-
-
-def _divide_in_hardware(x: jax.Array, y: jax.Array) -> jax.Array:
-    # XLA multiplies by the reciprocal of a constant or broadcast divisor, so make it depend on x.
-    x = lax.optimization_barrier(x)
-    return x / jnp.where(jnp.isnan(x), np.float32(1), y)
 
 
 def divide_in_integers(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -64,6 +58,9 @@ def divide_in_integers(x: jax.Array, y: jax.Array) -> jax.Array:
     normal &= (abs(bottom_exponent - 1) <= 126) | (bottom_exponent == 128)
     normal &= (exponent >= -126) & (exponent <= 127)
     return jnp.where(normal, jnp.where((x < 0) != (y < 0), -magnitude, magnitude), x / y)
+
+
+divide_p = replaceable("jqops_divide", divide_in_integers)
 
 
 def split_float(x: jax.Array) -> tuple[jax.Array, jax.Array]:

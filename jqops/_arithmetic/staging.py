@@ -9,6 +9,10 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
+
+from .._util.deferred import lower_by
 
 # A NumPy array or scalar, a JAX array, or a tracer.
 Value: TypeAlias = Any
@@ -37,31 +41,18 @@ def known_zero(value: Value) -> bool:
     return not is_traced(value) and not np.any(np.asarray(value))
 
 
-def on_one_cpu(*operands: Value) -> bool:
-    """Whether to use the formulations tuned for a CPU. They are right anywhere, but do not shard, even in name."""
-    sharded = any(any(jax.typeof(x).sharding.spec) for x in operands)
-    return jax.default_backend() == "cpu" and jax.device_count() == 1 and not sharded
-
-
 def materialize(tree: Any) -> Any:
     """Has XLA compute `tree` once, instead of again inside each loop that reads it."""
     if not is_traced(tree):
         return tree
-    return _fence(tree) if _BARRIERS_FUSE and jax.default_backend() == "cpu" else jax.lax.optimization_barrier(tree)
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, materialize_p.bind(*leaves))
 
 
-# Before jax 0.12, XLA's CPU back end drops barriers ahead of fusion.
-_BARRIERS_FUSE = jax.__version_info__ < (0, 12)
-
-
-@jax.custom_jvp
-@jax.jit
-def _fence(tree: Any) -> Any:
-    # Nothing fuses across a loop, and one that never runs copies nothing.
-    def body(state: Any) -> Any:
-        return np.False_, jax.tree.map(lambda x: x + x, state[1])
-
-    return jax.lax.while_loop(lambda state: state[0], body, (jax.lax.optimization_barrier(np.False_), tree))[1]
-
-
-_fence.defjvp(lambda primals, tangents: (_fence(*primals), tangents[0]))
+materialize_p = Primitive("jqops_materialize")
+materialize_p.multiple_results = True
+materialize_p.def_impl(lambda *arrays: [*map(jnp.asarray, arrays)])
+materialize_p.def_abstract_eval(lambda *arrays: arrays)
+batching.fancy_primitive_batchers[materialize_p] = lambda _, arrays, axes: (materialize_p.bind(*arrays), axes)
+ad.primitive_jvps[materialize_p] = lambda primals, tangents: (materialize_p.bind(*primals), tangents)
+lower_by(materialize_p, lambda _, *arrays: jax.lax.optimization_barrier(arrays))

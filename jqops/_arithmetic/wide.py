@@ -7,17 +7,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
+from .._util.deferred import replaceable
 from .floats import INT32_MAX, INT32_MIN
-from .staging import Value, array_module, on_one_cpu
+from .staging import Value, array_module
 
 
 def multiply_high(a: Value, b: Value) -> jax.Array:
     """The upper word of a · b, for two int32 or two uint32 arrays."""
-    a, b = jnp.broadcast_arrays(a, b)
-    # jax 0.10 cannot partition a program that holds `mulhi`, and it has been tried on CPUs alone.
-    return lax.mulhi(a, b) if on_one_cpu() else multiply_high_by_limbs(a, b)
+    return multiply_high_p.bind(*jnp.broadcast_arrays(a, b))
 
 
 def multiply_high_by_limbs(a: Value, b: Value) -> jax.Array:
@@ -26,6 +24,9 @@ def multiply_high_by_limbs(a: Value, b: Value) -> jax.Array:
     first = a_high * b_low + (((a_low * b_low) >> 16) & 0xFFFF)
     second = a_low * b_high + (first & 0xFFFF)
     return a_high * b_high + (first >> 16) + (second >> 16)
+
+
+multiply_high_p = replaceable("jqops_multiply_high", multiply_high_by_limbs)
 
 
 class Wide(NamedTuple):

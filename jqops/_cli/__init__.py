@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from .. import ethos_u, tflite
 from .._targets import TARGETS
-from .._text import printable
+from .._util.text import printable
 from . import _commands
 
 _EXAMPLES = """\
@@ -30,7 +30,8 @@ _INPUTS_HELP = (
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parsed(arguments)
     try:
-        report = options.command(tflite.load(options.model, target=options.target), options)
+        graph = tflite.load(options.model, target=options.target, signature=options.signature)
+        report = options.command(graph, options)
         text = json.dumps(report.data, allow_nan=False) if options.json else report.text
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
@@ -78,10 +79,11 @@ def _parser() -> argparse.ArgumentParser:
             choices=TARGETS,
             help="whose arithmetic to use (default: tflite_micro, or litert for a legacy uint8 model)",
         )
+        own.add_argument("--signature", metavar="KEY", help="which subgraph to read (default: the first)")
         own.add_argument("--json", action="store_true", help="print one JSON object instead of text")
         return own
 
-    inspect = command(_commands.inspect, "list layers, shapes, scales, multiply-accumulates and Ethos-U placement")
+    inspect = command(_commands.inspect, "list layers, scales, multiply-accumulates, NPU placement and unsafe forms")
     inspect.add_argument(
         "--accelerator",
         choices=ethos_u.ACCELERATORS,

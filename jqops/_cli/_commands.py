@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import _compare, ethos_u
-from .._files import write_atomically
-from .._graph import batch
+from .. import ethos_u
+from .._arrays.qarray import QArray
+from .._graph import compare as _compare
 from .._graph.graph import Graph, parts
-from .._graph.ir import Node, Tensor
+from .._ir.ir import Node, Tensor
 from .._ops.conv import ConvTranspose
 from .._ops.linear import Linear
 from .._ops.quantization import dequantize
-from .._qarray import QArray
-from .._text import printable, table
+from .._passes import batch
+from .._util.files import write_atomically
+from .._util.text import printable, table
+from ..tflite._hazards import Hazard, hazards_in
 
 
 class Report(NamedTuple):
@@ -54,6 +56,7 @@ def inspect(graph: Graph, options: Namespace) -> Report:
                 placed.reason,
             )
         )
+    hazards = hazards_in(options.model, options.signature)
     data = {
         "target": graph.target.name,
         "accelerator": options.accelerator,
@@ -62,6 +65,7 @@ def inspect(graph: Graph, options: Namespace) -> Report:
         "layers": layers,
         "macs": sum(_multiply_accumulates(graph, node) for node in graph.nodes),
         "constant_bytes": sum(constant.nbytes for constant in constants.values()),
+        "hazards": [hazard._asdict() for hazard in hazards],
     }
     edges = [
         (side, printable(tensor.name, 60), *_cells(tensor))
@@ -74,6 +78,7 @@ def inspect(graph: Graph, options: Namespace) -> Report:
         table(("#", "layer", "operator", "result", "scale", "zero", "MACs", "runs on", "why"), rows, "><<<>>><<"),
         f"{len(layers)} layers, {on_npu} on the {options.accelerator} NPU; {data['macs']:,} multiply-accumulates; "
         f"{data['constant_bytes']:,} bytes of constants.",
+        _warning(hazards),
     )
     return Report(data, "\n\n".join(sections))
 
@@ -118,6 +123,17 @@ def compare(graph: Graph, options: Namespace) -> Report:
     )
     return Report(
         {"target": found.target, "against": found.against, "layers": layers, "first_departure": first}, f"{found}{note}"
+    )
+
+
+def _warning(hazards: Sequence[Hazard]) -> str:
+    if not hazards:
+        return "No operator has a form that is known to be unsafe."
+    rows = [(printable(each.tensor, 36), each.builtin, each.form, each.builds, each.effect) for each in hazards]
+    return (
+        "Some builds of TFLite Micro get these operators wrong. Loading the file and saving it with "
+        "jqops.tflite gives them safe forms.\n\n"
+        + table(("layer", "builtin", "unsafe form", "on", "it"), rows, "<<<<<")
     )
 
 

@@ -1,1 +1,1 @@
-"""The frozen integer graph: capture, run, rewrite."""
+"""The frozen integer graph: capture, run, compare, export."""

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import contextvars
 import dataclasses
+import inspect
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._ops.operator import Operand, as_operand
+from .._arrays.packed import Packed, unpacked
+from .._arrays.qarray import QArray, assemble
+from .._arrays.qparams import QParams
+from .._core.operator import Operand, as_operand
+from .._ir.ir import Builder, Tensor
 from .._ops.quantization import Dequantize, Quantize
 from .._ops.shape import Reshape, Transpose
-from .._packed import Packed, unpacked
-from .._qarray import QArray, assemble
-from .._qparams import QParams
 from .._targets import DEFAULT_TARGET, TargetLike, get_target
-from .graph import Graph, finish
-from .ir import Builder, Tensor
-from .reader import Reader, Step, Varying
+from .finite import diverged
+from .graph import Graph, finish, parts
+from .reader import Applied, Reader, Varying
 from .run import codes_are_values, takes_as_codes
-from .tuning import capturing
 
 
 def capture(function: Callable[..., Any], *example_inputs: Any, target: TargetLike | None = None) -> Graph:
@@ -29,7 +30,7 @@ def capture(function: Callable[..., Any], *example_inputs: Any, target: TargetLi
 
     Whatever does not depend on the inputs (quantizing weights, folding BatchNorm) is computed now. The
     quantizing of the inputs and the dequantizing of the outputs are left outside the graph. Put a Flax model
-    in eval mode first.
+    in eval mode first. The graph's inputs have the names of the function's parameters.
 
     Args:
         function: takes the inputs, and returns QArrays or dequantized floats, in any container.
@@ -37,7 +38,7 @@ def capture(function: Callable[..., Any], *example_inputs: Any, target: TargetLi
         target: replaces the target of every operator.
 
     Raises:
-        ValueError: if an input reaches a result through anything but the operators.
+        ValueError: if an input reaches a result through anything but the operators, or a weight is not finite.
     """
     examples = [_example(x) for x in example_inputs]
     if not examples:
@@ -47,9 +48,8 @@ def capture(function: Callable[..., Any], *example_inputs: Any, target: TargetLi
     arguments, results = _read(reader, closed, result_shapes)
 
     builder = Builder()
-    for at, (x, aval) in enumerate(zip(examples, closed.in_avals)):
-        name, qparams = f"input_{at}" if at else "input", _concrete(getattr(x, "qparams", None))
-        builder.tensor(name, aval.shape, aval.dtype, qparams)
+    for name, x, aval in zip(input_names(parameter_names(function), len(examples)), examples, closed.in_avals):
+        builder.tensor(name, aval.shape, aval.dtype, _concrete(getattr(x, "qparams", None)))
     # The tensor of each input, and then of each step.
     indices = [*range(len(examples))]
     default = get_target(DEFAULT_TARGET)
@@ -66,10 +66,27 @@ def capture(function: Callable[..., Any], *example_inputs: Any, target: TargetLi
     graph = finish(builder, indices[: len(examples)], outputs, common, output_tree)
     for given, tensor in zip(builder.tensors, graph.inputs):
         _check_integer_input(given, tensor)
+    if (source := getattr(function, "file_source", None)) is not None:  # a loaded file that was fine-tuned
+        structure, constants = parts(graph)
+        graph = Graph(dataclasses.replace(structure, source=source), constants)
     return graph if target is None else graph.with_target(target)
 
 
-def _check_plain_operands(step: Step, tensors: Sequence[Tensor]) -> None:
+def parameter_names(function: Any) -> list[str]:
+    """Those that positional arguments get. A module that takes `*inputs` can name them in `input_names`."""
+    if isinstance(names := getattr(function, "input_names", None), tuple):
+        return list(names)
+    positional = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return [name for name, parameter in inspect.signature(function).parameters.items() if parameter.kind in positional]
+
+
+def input_names(parameters: Sequence[str], count: int) -> list[str]:
+    """An input that has no name, or is the only one and is called `x`, is "input"."""
+    names = [] if [*parameters[:count]] == ["x"] and count == 1 else [*parameters[:count]]
+    return names + [f"input_{at}" if at else "input" for at in range(len(names), count)]
+
+
+def _check_plain_operands(step: Applied, tensors: Sequence[Tensor]) -> None:
     """Refuses bare codes as operands: the function saw plain integers, and the graph would see a QArray."""
     for tensor in tensors:
         if tensor.qparams is not None:
@@ -112,9 +129,7 @@ def _trace(function: Callable[..., Any], examples: Sequence[Operand]) -> tuple[A
         trees.append(tree)
         return [y.frozen() if isinstance(y, QArray) else y for y in map(unpacked, leaves)]
 
-    context = contextvars.copy_context()
-    context.run(capturing.set, True)
-    closed, shapes = context.run(jax.make_jaxpr(flat, return_shape=True), *(getattr(x, "codes", x) for x in examples))
+    closed, shapes = jax.make_jaxpr(flat, return_shape=True)(*(getattr(x, "codes", x) for x in examples))
     return closed, shapes, trees[0]
 
 
@@ -124,15 +139,19 @@ def _read(reader: Reader, closed: Any, result_shapes: Any) -> tuple[list[Any], l
 
     # One program computes them all, so that each layer does not compile its own.
     @jax.jit
-    def constants(consts: Sequence[jax.Array]) -> list[Any]:
-        values = reader.read(closed.jaxpr, consts, [Varying(index) for index in range(reader.input_count)])
+    def constants(consts: Sequence[jax.Array]) -> tuple[list[Any], list[Any]]:
+        body = types.SimpleNamespace(jaxpr=closed.jaxpr, consts=consts)
+        values = reader.read(body, [Varying(index) for index in range(reader.input_count)])
         results = jax.tree.unflatten(jax.tree.structure(result_shapes), values)
         for result in results:
             reader.require(result, "the result")
         found.extend(jax.tree.flatten(([step.arguments for step in reader.steps], results)))
-        return [None if isinstance(leaf, Varying) else leaf for leaf in found[0]]
+        return [None if isinstance(leaf, Varying) else leaf for leaf in found[0]], [ok for _, ok in reader.finite]
 
-    values = jax.device_get(constants(closed.consts))
+    values, finite = jax.device_get(constants(closed.consts))
+    for (what, _), ok in zip(reader.finite, finite):
+        if not ok:
+            raise diverged(f"capture: {what}")
     return found[1].unflatten([leaf if value is None else value for leaf, value in zip(found[0], values)])
 
 
@@ -153,7 +172,7 @@ def _tensor(builder: Builder, indices: Sequence[int], operand: Operand, name: st
     return index
 
 
-def _add(builder: Builder, step: Step, inputs: list[int], out: QParams | None, target: Any) -> int:
+def _add(builder: Builder, step: Applied, inputs: list[int], out: QParams | None, target: Any) -> int:
     """Adds a node, moving reshapes and transposes of floats to the integer side of a (de)quantize."""
     source = builder.producers.get(inputs[0])
     if source is not None and isinstance(step.op, Quantize) and isinstance(source.op, Reshape | Transpose):

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._qarray import QArray
-from .._qparams import QParams, _Format
-from .ir import Tensor
+from .._arrays.qarray import QArray
+from .._arrays.qparams import Format, QParams
+from .._ir.ir import Tensor
 
 
 def exported(
@@ -28,13 +28,13 @@ def exported(
     return jax.export.export(jax.jit(plain), platforms=platforms)(*inputs)
 
 
-def _serialize_format(form: _Format) -> bytes:
+def _serialize_format(form: Format) -> bytes:
     return json.dumps([form.dtype.name, form.axis, form.bits, form.narrow]).encode()
 
 
-def _deserialize_format(text: bytes) -> _Format:
+def _deserialize_format(text: bytes) -> Format:
     dtype, axis, bits, narrow = json.loads(text)
-    return _Format(np.dtype(dtype), axis, bits, narrow)
+    return Format(np.dtype(dtype), axis, bits, narrow)
 
 
 # With these, a function that takes or gives QArrays serializes too; reading it back then needs jqops.

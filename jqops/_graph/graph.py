@@ -9,13 +9,19 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from .._arithmetic.staging import is_traced, on_one_cpu
-from .._ops.operator import Operand
+from .._arithmetic.staging import is_traced
+from .._backends.xla import latency
+from .._core.operator import Operand
+from .._ir.interpreter import as_operand_of
+from .._ir.ir import Builder, Node, Tensor
+from .._ir.structure import Structure
+from .._passes import batch
+from .._passes.retarget import retargeted
+from .._passes.tidy import tidied
 from .._targets import Target, TargetLike, get_target
-from . import batch, latency, run, tuning
+from .._util.deferred import Platform
+from . import run
 from .export import exported
-from .ir import Builder, Node, Tensor
-from .structure import Structure
 
 Program: TypeAlias = Callable[[Sequence[Operand]], list[Any]]
 Compiler: TypeAlias = Callable[[Program], Program]
@@ -76,12 +82,12 @@ class Graph:
 
     def intermediates(self, *inputs: Any) -> dict[str, Operand]:
         """The result of every node, by the node's name, in running order."""
-        results = self._evaluate(inputs, tuple(node.output for node in self.nodes))
-        return {node.name: result for node, result in zip(self.nodes, results)}
+        names = {index: name for node in self.nodes for index, name in zip(node.outputs, node.result_names)}
+        return dict(zip(names.values(), self._evaluate(inputs, tuple(names))))
 
     def with_target(self, target: TargetLike) -> Graph:
         """The same model in another target's arithmetic."""
-        return Graph(self._structure.retargeted(get_target(target), self._constants), self._constants)
+        return Graph(retargeted(self._structure, get_target(target), self._constants), self._constants)
 
     def with_batch_size(self, size: int) -> Graph:
         """The same model with another declared batch size, which is the one that a saved file has."""
@@ -117,18 +123,19 @@ class Graph:
         key: Any = wanted, *[(type(x), getattr(x, "shape", None), getattr(x, "dtype", None)) for x in inputs]
         program = self._unchecked.get(key)
         results = self._checked_run(key, inputs, wanted) if program is None else program(inputs)
-        return [run.as_result(self._structure.tensors[index], data) for index, data in zip(wanted, results)]
+        return [as_operand_of(self._structure.tensors[index], data) for index, data in zip(wanted, results)]
 
     def _checked_run(self, key: Hashable, inputs: Sequence[Any], wanted: tuple[int, ...]) -> list[Any]:
         structure, operands = self._structure, tuple(run.checked_inputs(self._structure, inputs))
-        request = run.Request(wanted, is_traced(operands), on_one_cpu() and not tuning.capturing.get())
+        request = run.Request(wanted, is_traced(operands))
         if is_traced(self._constants):
             return run.evaluate(structure, self._constants, operands, request)
         if request.differentiable:
             return self._program(request, jax.jit)(operands)
         jit: Compiler = jax.jit
-        if request.may_slice:
-            jit = latency.jit_small if latency.is_small(structure, operands) else tuning.jit_for_cpu
+        if latency.is_only_device_a_cpu():
+            request = request._replace(platform=Platform(cpu=True))
+            jit = latency.jit_small if latency.is_small(structure, operands) else latency.jit_for_cpu
         program = latency.outside_traces(self._program(request, jit))
         if all(map(run.needs_no_check, self.inputs, inputs)):
             self._unchecked[key] = program
@@ -157,9 +164,13 @@ def finish(
     structure = Structure(
         tuple(builder.tensors), tuple(builder.nodes), tuple(inputs), tuple(outputs), output_tree, target
     )
-    structure = structure.pruned().without_float_edges().pruned().uniquely_named()
-    used = {index for node in structure.nodes for index in node.inputs}.union(structure.outputs)
-    return Graph(structure, {index: data for index, data in builder.constants.items() if index in used})
+    return tidy_graph(structure, builder.constants)
+
+
+def tidy_graph(structure: Structure, constants: Mapping[int, Any]) -> Graph:
+    structure = tidied(structure)
+    used = {index for node in structure.nodes for index in node.inputs}.union(structure.results)
+    return Graph(structure, {index: data for index, data in constants.items() if index in used})
 
 
 def parts(graph: Graph) -> tuple[Structure, dict[int, Any]]:

@@ -3,33 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend import core, source_info_util
 
-from .._ops.call import Call
-from .._ops.marker import marker_p
-from .._ops.operator import Operand, Operator
+from .._arrays.packed import Packed, relayout_p, unpacked
+from .._arrays.qarray import QArray, assemble
+from .._core.call import Call
+from .._core.marker import marker_p
+from .._core.operator import Operand, Operator
+from .._ir.mapped import Mapped
 from .._ops.shape import Reshape, Transpose
-from .._packed import Packed, relayout_p, unpacked
-from .._qarray import QArray, assemble
-from .mapped import Mapped
+from .._util.deferred import Platform, deferred_p
+from .._util.walk import CALLS, body_of, evaluate_equation, reordering, unrolled, walk
+from .finite import required_by
 
-_INLINED = {
-    "jit",
-    "pjit",
-    "closed_call",
-    "core_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "checkpoint",
-    "remat2",
-}
 _TRANSFORMS = re.compile(r"\w+\(|\)")  # as in "vmap(block)/conv"
 _IDENTITIES = ("convert_element_type", "copy", "reshard", "stop_gradient")
 _RESHAPES = {"reshape", "squeeze", "expand_dims", "broadcast_in_dim"}
@@ -50,7 +43,9 @@ class _Foreign:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Applied:
+    """An operator that the function applied."""
+
     name: str
     op: Operator
     target: Any
@@ -64,33 +59,33 @@ class Reader:
 
     def __init__(self, input_count: int) -> None:
         self.input_count = input_count
-        self.steps: list[Step] = []
+        self.steps: list[Applied] = []
+        # For each weight that has to be finite, what to call it and whether it is.
+        self.finite: list[tuple[str, Any]] = []
 
-    def read(self, jaxpr: Any, consts: Sequence[Any], arguments: Sequence[Any], scope: str = "") -> list[Any]:
-        values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *arguments)))
+    def read(self, body: Any, arguments: Sequence[Any], scope: str = "") -> list[Any]:
+        def visit(equation: Any, inputs: list[Any]) -> list[Any]:
+            inner = _TRANSFORMS.sub("", str(equation.source_info.name_stack)).strip("/")
+            return self._equation(equation, inputs, "/".join(filter(None, (scope, inner))))
 
-        def get(atom: Any) -> Any:
-            return values[atom] if isinstance(atom, core.Var) else np.asarray(atom.val, atom.aval.dtype)
-
-        for equation in jaxpr.eqns:
-            inner = "/".join(
-                filter(None, (scope, _TRANSFORMS.sub("", str(equation.source_info.name_stack)).strip("/")))
-            )
-            values.update(zip(equation.outvars, self._equation(equation, [*map(get, equation.invars)], inner)))
-        return [*map(get, jaxpr.outvars)]
+        return walk(body, arguments, visit)[0]
 
     def _equation(self, equation: Any, inputs: list[Any], scope: str) -> list[Any]:
         primitive, params = equation.primitive, equation.params
         dependent = [x for x in inputs if isinstance(x, Varying | _Foreign)]
         if not dependent:
+            if what := required_by(equation):
+                self.finite.append((what, jnp.isfinite(inputs[0]).all()))
             return evaluate_equation(equation, inputs)
         if primitive is relayout_p:
             return [inputs[1]]  # a graph has only logical tensors
         if primitive is marker_p:
             return [self._marker(params["call"], params["mapped"], inputs[1:], scope)]
-        if primitive.name in _INLINED and _has_marker(equation):
-            body = next(params[key] for key in ("jaxpr", "call_jaxpr") if key in params)
-            return self.read(getattr(body, "jaxpr", body), getattr(body, "consts", ()), inputs, scope)
+        if primitive.name in CALLS and _has_marker(equation):
+            return self.read(body_of(equation), inputs, scope)
+        if primitive is deferred_p and params["has_operators"]:
+            whole = jax.make_jaxpr(functools.partial(params["function"], Platform()))
+            return self.read(whole(*(atom.aval for atom in equation.invars)), inputs, scope)
         if primitive.name == "scan" and _has_marker(equation):
             return self._scan(equation, inputs, scope)
         if isinstance(x := inputs[0], Varying) and len(dependent) == len(equation.outvars) == 1:
@@ -110,19 +105,13 @@ class Reader:
 
     def _scan(self, equation: Any, inputs: list[Any], scope: str) -> list[Any]:
         """Unrolls a scan over constants, such as one over stacked layers."""
-        body, length = equation.params["jaxpr"], equation.params["length"]
-        ranks = [(outer.aval.ndim, inner.aval.ndim) for outer, inner in zip(equation.invars, body.jaxpr.invars)]
-        sliced = sum(outer != inner for outer, inner in ranks)
-        carried = sum(a.aval.ndim == b.aval.ndim for a, b in zip(equation.outvars, body.jaxpr.outvars))
-        start, end = len(inputs) - sliced - carried, len(inputs) - sliced
-        foreign = [_Foreign(equation)] * len(equation.outvars)
-        if any(isinstance(x, Varying | _Foreign) for x in inputs[end:]):
-            return foreign
-        carry = inputs[start:end]
-        for index in range(length)[:: -1 if equation.params["reverse"] else 1]:
-            slices = (x[index] for x in inputs[end:])
-            carry = self.read(body.jaxpr, body.consts, [*inputs[:start], *carry, *slices], scope)[:carried]
-        return [*carry, *foreign[carried:]]
+        foreign = _Foreign(equation)
+
+        def row(x: Any, index: int) -> Any:
+            return foreign if isinstance(x, Varying | _Foreign) else x[index]
+
+        carry = unrolled(equation, inputs, lambda given: self.read(body_of(equation), given, scope), row)[0]
+        return [*carry, *[foreign] * (len(equation.outvars) - len(carry))]
 
     def _marker(self, call: Call, mapped: Sequence[Sequence[Any]], traced: list[Any], scope: str) -> Any:
         context, operands = call.join(traced)
@@ -140,7 +129,7 @@ class Reader:
         return self._step(scope, op, context.target, context.implementation, (operands, context.out))
 
     def _step(self, scope: str, op: Operator, target: Any, implementation: Any, arguments: Any) -> Varying:
-        self.steps.append(Step(scope or op.name, op, target, implementation, arguments))
+        self.steps.append(Applied(scope or op.name, op, target, implementation, arguments))
         return Varying(self.input_count + len(self.steps) - 1)
 
     def require(self, operand: Operand, role: str) -> None:
@@ -175,26 +164,7 @@ def _logical(x: Operand) -> Operand:
     return x._physical if isinstance(x, Packed) and isinstance(x._array, Varying | _Foreign) else unpacked(x)
 
 
-def reordering(equation: Any) -> tuple[int, ...] | None:
-    """The transposition that a reshape (as with order="F") or a broadcast makes first, if it makes one."""
-    order: list[int] = []
-    if equation.primitive.name == "reshape":
-        order = list(equation.params["dimensions"] or ())
-    elif equation.primitive.name == "broadcast_in_dim":
-        order = np.argsort(equation.params["broadcast_dimensions"]).tolist()
-    return None if order == sorted(order) else tuple(order)
-
-
 def _has_marker(equation: Any) -> bool:
     bodies = core.jaxprs_in_params(equation.params)
-    return equation.primitive in (marker_p, relayout_p) or any(
-        _has_marker(inner) for body in bodies for inner in body.eqns
-    )
-
-
-def evaluate_equation(equation: Any, inputs: Sequence[Any]) -> list[Any]:
-    """Applies one equation of a jaxpr to arrays or tracers."""
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
+    marks = equation.primitive in (marker_p, relayout_p) or equation.params.get("has_operators", False)
+    return marks or any(_has_marker(inner) for body in bodies for inner in body.eqns)

@@ -1,7 +1,8 @@
-"""Runs a graph's nodes."""
+"""Runs a graph on its caller's inputs, at their batch size."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,15 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arithmetic.staging import always, is_traced, known_zero
-from .._ops.apply import apply
-from .._ops.operator import Operand, as_operand
+from .._arrays.qarray import QArray, assemble, carrier_of
+from .._arrays.qparams import QParams
+from .._arrays.sharding import automatically_sharded
+from .._backends.xla import slices
+from .._core.operator import Operand, as_operand
+from .._ir.interpreter import data_of
+from .._ir.ir import Tensor, naming
+from .._ir.structure import Structure
 from .._ops.quantization import quantize, requantize
-from .._qarray import QArray, assemble, carrier_of
-from .._qparams import QParams
-from .._sharding import automatically_sharded
-from . import batch, tuning
-from .ir import Node, Tensor, naming
-from .structure import Structure
+from .._passes import batch
+from .._passes.padding import with_padding_folded
+from .._util.deferred import Platform
 
 
 class Request(NamedTuple):
@@ -26,7 +30,8 @@ class Request(NamedTuple):
 
     wanted: tuple[int, ...]
     differentiable: bool
-    may_slice: bool
+    # None until the program is lowered.
+    platform: Platform | None = None
 
 
 def checked_inputs(structure: Structure, inputs: Sequence[Any]) -> list[Operand]:
@@ -75,43 +80,19 @@ def evaluate(
 def _evaluate(
     structure: Structure, constants: Mapping[int, Any], inputs: Sequence[Operand], request: Request
 ) -> list[Any]:
-    folded = tuning.fold_padding(structure, request.wanted)
+    folded = with_padding_folded(dataclasses.replace(structure, outputs=request.wanted))
 
     def run(*inputs: Operand) -> list[Operand]:
         values = {index: structure.tensors[index].holding(data) for index, data in constants.items()}
         for index, x in zip(structure.inputs, inputs):
             values[index] = entering(structure, structure.tensors[index], x, request.differentiable)
         size = next((values[index].shape[0] for index in batch.batched_inputs(folded) if values[index].ndim), None)
-        stages = tuning.stages(folded, size) if request.may_slice and isinstance(size, int) else None
-        for stage in stages or [tuning.Stage(folded.nodes)]:
-            values = run_nodes(folded, stage.nodes, values) if stage.slices <= 1 else _run_sliced(folded, stage, values)
+        stages = slices.stages(folded, size) if isinstance(size, int) else None
+        for stage in stages or [slices.Stage(folded.nodes)]:
+            values = slices.run_stage(folded, stage, values, request.platform)
         return [values[index] for index in request.wanted]
 
-    return [*map(_data, at_any_batch_size(structure, run, inputs))]
-
-
-def run_nodes(structure: Structure, nodes: Sequence[Node], known: Mapping[int, Operand]) -> dict[int, Operand]:
-    """The `known` tensors, and the results of `nodes` on them."""
-    values = dict(known)
-    for node in nodes:
-        out, operands = structure.tensors[node.output].qparams, (values[index] for index in node.inputs)
-        with naming(node.name), jax.named_scope(node.name):
-            values[node.output] = apply(
-                node.op, *operands, out=out, target=node.target, implementation=node.implementation
-            )
-    return values
-
-
-def _run_sliced(structure: Structure, stage: tuning.Stage, known: dict[int, Operand]) -> dict[int, Operand]:
-    def operands(indices: Sequence[int], data: Sequence[Any]) -> dict[int, Operand]:
-        return {index: as_result(structure.tensors[index], part) for index, part in zip(indices, data)}
-
-    def one_slice(data: Sequence[Any]) -> list[Any]:
-        values = run_nodes(structure, stage.nodes, known | operands(stage.reads, data))
-        return [_data(values[index]) for index in stage.writes]
-
-    results = tuning.in_slices(one_slice, [_data(known[index]) for index in stage.reads], stage.slices)
-    return known | operands(stage.writes, results)
+    return [*map(data_of, at_any_batch_size(structure, run, inputs))]
 
 
 def at_any_batch_size(structure: Structure, run: Any, inputs: Sequence[Operand]) -> list[Operand]:
@@ -133,20 +114,11 @@ def at_any_batch_size(structure: Structure, run: Any, inputs: Sequence[Operand])
         ]
         results.extend(run(*examples))
         # A result without the leading 1 gains the batch axis in front.
-        return [jax.tree.map(lambda leaf: leaf[0] if leaf.shape[:1] == (1,) else leaf, _data(y)) for y in results]
+        return [jax.tree.map(lambda leaf: leaf[0] if leaf.shape[:1] == (1,) else leaf, data_of(y)) for y in results]
 
     results: list[Operand] = []
-    stacked = jax.vmap(one)([_data(x) if counts else None for x, counts in zip(inputs, batched)])
+    stacked = jax.vmap(one)([data_of(x) if counts else None for x, counts in zip(inputs, batched)])
     return [_with_data(y, data) for y, data in zip(results, stacked)]
-
-
-def as_result(tensor: Tensor, data: Any) -> Operand:
-    """One of `evaluate`'s results as an operand, with parameters that stay concrete for whatever comes next."""
-    return data if tensor.qparams is None else assemble(data[0], tensor.qparams, data[1])
-
-
-def _data(x: Operand) -> Any:
-    return (x.codes, carrier_of(x)) if isinstance(x, QArray) else x
 
 
 def _with_data(like: Operand, data: Any) -> Operand:

@@ -16,12 +16,12 @@ from .._arithmetic.floats import INT32_MAX, divide, round_half_away, to_int32
 from .._arithmetic.staging import Value, array_module, staged
 from .._arithmetic.tables import every_code, take_by_code
 from .._arithmetic.transcendental import shift_down
-from .._qarray import QArray, centered
-from .._qparams import SMALLEST_SCALE, QParams, reach
+from .._arrays.qarray import QArray, centered
+from .._arrays.qparams import SMALLEST_SCALE, QParams, reach
+from .._core.apply import apply
+from .._core.operator import EIGHT_BIT, Codes, Context, Operand, Operator, as_operand
 from .._targets import DEFAULT_TARGET, TargetLike
-from .apply import apply
 from .lookup import Table, apply_table
-from .operator import EIGHT_BIT, Codes, Context, Operand, Operator, as_operand
 from .rescaling import product_ratio, quotient_multiplier, requantized_steps, same_values
 from .unary import changes_type, floating, in_one_type, qparams_of, static_number
 

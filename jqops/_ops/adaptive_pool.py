@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 import numbers
@@ -16,28 +17,23 @@ import numpy as np
 from .._arithmetic import neon
 from .._arithmetic.double import Double
 from .._arithmetic.fixed_point import rescale
-from .._arithmetic.floats import INT32_MAX
 from .._arithmetic.int16_multiplier import Int16Multiplier, floor_shift
 from .._arithmetic.wide import Wide
-from .._kernels.reduce import sum_over
-from .._kernels.tiles import Tiles, wants_pallas
-from .._kernels.window import Sizes, pair
-from .._layout import Blocking, Layout
-from .._qarray import QArray
-from .._qparams import QParams, reach
+from .._arrays.layout import Blocking
+from .._arrays.qarray import QArray
+from .._arrays.qparams import QParams
+from .._arrays.window import Sizes, pair
+from .._core.apply import apply, checked_context
+from .._core.operator import Codes, Context, Operand, Operator, Shape, as_operand
+from .._core.tiles import Tiles, wants_pallas
 from .._targets import DEFAULT_TARGET, Formula, TargetLike
-from .apply import apply, checked_context
 from .joining import concatenate
-from .operator import Codes, Context, Operand, Operator, Shape, as_operand
 from .pool import avg_pool2d
-from .pool_pallas import reduce_rows
 from .quantization import requantize
-from .reduce import Mean, ReduceMax
-from .rescaling import eight_bit_formula, quotient_multiplier, same_values
+from .reduce import Mean, ReduceMax, centered_sum
+from .rescaling import eight_bit_formula, same_values
 from .shape import reshape
 from .slicing import gather
-
-_CHUNKS = Layout("ncw", "n c/32 w/64 | c%32 w%64")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,35 +42,23 @@ class GlobalAvgPool(Mean):
 
     name = "global_avg_pool2d"
 
-    def integer(self, context: Context, x: QArray) -> Codes:
-        def finish(total: jax.Array) -> Codes:
-            return self.finish(context, x, total, self.count(x.shape))
-
-        if wants_pallas(context.implementation):
-            return _in_pallas(self, context, x, "sum", finish)
-        return finish(sum_over(x.codes, self.axes, self.keepdims))
-
     def finish(self, context: Context, x: QArray, raw: jax.Array, count: int) -> Codes:
-        """Codes from sums of `count` raw codes. Elementwise, so the Pallas kernel runs it too."""
-        scale, zero_point = x.qparams.scale, x.qparams.zero_point
-        offset, bound = jnp.multiply(zero_point, np.int32(-count)), count * reach(x.qparams)
-        total = raw + offset if bound <= INT32_MAX else Wide.of(raw).plus(Wide.of(offset))
         formula = eight_bit_formula(self.name, context, x)
+        scale, zero_point = x.qparams.scale, x.qparams.zero_point
+        total, bound = centered_sum(x, raw, count)
         if formula is Formula.INT16_MULTIPLIER:
             ratio = Double.of(scale).over(context.out.scale).over(np.float32(count))
             mantissa, shift = Int16Multiplier.of(ratio)
             product = total.times(mantissa) if isinstance(total, Wide) else Wide.product(total, mantissa)
             return context.saturate(floor_shift(product, shift))
-        multiplier = quotient_multiplier(self.name, context, scale, context.out.scale).divided(count)
+        multiplier = self.multiplier(context, x, count)
         steps = rescale(total, multiplier, context.target.rounding, bound=bound, limit=context.limit)
         if formula is Formula.NEON_FLOAT and (same := same_values(x.qparams, context.out)) is not False:
             steps = jnp.where(same, neon.average(raw, count) - zero_point, steps)
         return context.saturate(steps)
 
-    def on_blocks(self, context: Context, blocking: Blocking) -> tuple[Operator, None] | None:
-        if wants_pallas(context.implementation) and (blocking.layout, self.axes) != (_CHUNKS, (2,)):
-            return None
-        return _BlockedAverage(self, blocking), None
+    def on_blocks(self, context: Context, blocking: Blocking) -> tuple[Operator, None]:
+        return BlockedAverage(self, blocking), None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +72,7 @@ class AdaptiveAvgPool2d(GlobalAvgPool):
 
 
 @dataclasses.dataclass(frozen=True)
-class _BlockedAverage(Operator):
+class BlockedAverage(Operator):
     """Sums along the digits of the pooled axes. Only the sums are put in logical order."""
 
     pool: GlobalAvgPool
@@ -106,29 +90,15 @@ class _BlockedAverage(Operator):
         return self.sums(x.astype(jnp.result_type(float, x)), jnp.sum) / self.pool.count(self.blocking.shape)
 
     def integer(self, context: Context, x: QArray) -> Codes:
-        def finish(total: jax.Array) -> Codes:
-            return self.pool.finish(context, x, total, self.pool.count(self.blocking.shape))
+        return self.finish(context, x, self.sums(x.codes, functools.partial(jnp.sum, dtype=np.int32)))
 
-        if wants_pallas(context.implementation):
-            return reduce_rows(self.pool, context, x.codes, self.blocking.shape, "sum", finish)
-        return finish(self.sums(x.codes, sum_over))
+    def finish(self, context: Context, x: QArray, total: jax.Array) -> Codes:
+        return self.pool.finish(context, x, total, self.pool.count(self.blocking.shape))
 
 
 @dataclasses.dataclass(frozen=True)
 class GlobalMaxPool(ReduceMax):
     name = "global_max_pool2d"
-
-    def integer(self, context: Context, x: QArray, *plain: Any) -> Codes:
-        if wants_pallas(context.implementation):
-            return _in_pallas(self, context, x, "max", lambda largest: Codes(largest.astype(x.dtype)))
-        return super().integer(context, x)
-
-
-def _in_pallas(op: GlobalAvgPool | GlobalMaxPool, context: Context, x: QArray, combine: Any, finish: Any) -> Codes:
-    shape = jax.eval_shape(op.meaning, jax.ShapeDtypeStruct(x.shape, np.float32)).shape
-    rows = jnp.moveaxis(x.codes, op.axes, range(-len(op.axes), 0))
-    rows = rows.reshape(rows.shape[0], math.prod(rows.shape[1 : -len(op.axes)]), op.count(x.shape))
-    return jax.tree.map(lambda y: y.reshape(shape), reduce_rows(op, context, rows, rows.shape, combine, finish))
 
 
 def adaptive_avg_pool1d(

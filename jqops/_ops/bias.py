@@ -11,9 +11,9 @@ import numpy as np
 from .._arithmetic.floats import INT32_MAX, INT32_MIN, divide, round_half_away, to_int32, unfused
 from .._arithmetic.staging import Value, array_module, is_traced, staged
 from .._arithmetic.wide import Wide
-from .._qarray import QArray, assemble
-from .._qparams import SMALLEST_SCALE, QParams
-from .operator import Operand, as_operand, normalize_axes
+from .._arrays.qarray import QArray, assemble
+from .._arrays.qparams import SMALLEST_SCALE, QParams
+from .._core.operator import Operand, as_operand, normalize_axes
 from .quantization import quantize
 
 # A 64-bit bias is two int32 operands, low + high · 2^HIGH_SHIFT, which JAX can hold without x64.

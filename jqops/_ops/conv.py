@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -11,16 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._arithmetic.staging import Value
-from .._kernels.conv import convolve_codes
-from .._kernels.float_conv import convolve_for_backward, convolve_reals
-from .._kernels.planes import Plane
-from .._kernels.window import Padding, Pair, Sizes, Window, pair
-from .._qarray import QArray
+from .._arithmetic.staging import Value, materialize
+from .._arrays.planes import Plane
+from .._arrays.qarray import QArray
+from .._arrays.window import Padding, Pair, Sizes, Window, pair
+from .._core.backend import dispatch
+from .._core.operator import Operand, Shape, as_operand
 from .._targets import DEFAULT_TARGET, TargetLike
+from .conv_reference import convolve_codes, convolve_reals
 from .linear import Linear
 from .linear_call import Implementation, LinearOut, apply_linear
-from .operator import Operand, Shape, as_operand
 from .shape import reshape, transpose
 
 
@@ -45,7 +46,11 @@ class Conv(Linear):
         return convolve_reals(self.spread(x, 0), kernel, self.window, self.groups)
 
     def backward_product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        return convolve_for_backward(self.spread(x, 0), kernel, self.window, self.groups)
+        return _convolve_for_backward(self, self.spread(x, 0), kernel)
+
+    def kernel_gradient(self, x: jax.Array, kernel: jax.Array, cotangent: jax.Array) -> jax.Array:
+        """For an input that is already spread."""
+        return jax.vjp(lambda kernel: convolve_reals(x, kernel, self.window, self.groups), kernel)[1](cotangent)[0]
 
     def contract(self, x: Plane, kernel: Plane) -> jax.Array:
         spread = x._replace(codes=self.spread(jnp.asarray(x.codes), x.zero_point))
@@ -65,6 +70,21 @@ class ConvTranspose(Conv):
     def spread(self, x: jax.Array, zero: Value) -> jax.Array:
         gaps = [(0, 0, step - 1) for step in (1, *self.upsampling, 1)]
         return lax.pad(x, jnp.asarray(zero).astype(x.dtype), gaps)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _convolve_for_backward(op: Conv, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """The float convolution, with the kernel's gradient left to the back ends."""
+    return convolve_reals(x, kernel, op.window, op.groups)
+
+
+def _backward(op: Conv, saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (x, kernel), cotangent = saved, materialize(cotangent)
+    (dx,) = jax.vjp(lambda x: convolve_reals(x, kernel, op.window, op.groups), x)[1](cotangent)
+    return dx, dispatch(op, "kernel_gradient", x, kernel, cotangent, like=kernel)
+
+
+_convolve_for_backward.defvjp(lambda op, x, w: (convolve_reals(x, w, op.window, op.groups), (x, w)), _backward)
 
 
 def conv2d(

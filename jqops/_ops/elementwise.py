@@ -16,14 +16,14 @@ from .._arithmetic.double import Double
 from .._arithmetic.fixed_point import Multiplier, rescale
 from .._arithmetic.floats import INT32_MAX
 from .._arithmetic.int16_multiplier import Int16Multiplier, floor_shift
-from .._arithmetic.staging import array_module, materialize, on_one_cpu
+from .._arithmetic.staging import array_module, materialize
 from .._arithmetic.wide import Wide
-from .._layout import Blocking
-from .._qarray import QArray, assemble, centered, real_values
-from .._qparams import QParams, reach
+from .._arrays.layout import Blocking
+from .._arrays.qarray import QArray, assemble, centered, real_values
+from .._arrays.qparams import QParams, reach
+from .._core.apply import apply
+from .._core.operator import Codes, Context, Operand, Operator, Shape, activate
 from .._targets import DEFAULT_TARGET, Formula, TargetLike
-from .apply import apply
-from .operator import Codes, Context, Operand, Operator, Shape, activate, check_activation
 from .rescaling import eight_bit_formula, product_ratio, quotient_multiplier, requantized_steps, same_values
 
 
@@ -32,9 +32,7 @@ class Binary(Operator):
     activation: str | None = None
     function: ClassVar[Any]
     elementwise = True
-
-    def __post_init__(self) -> None:
-        check_activation(self.name, self.activation)
+    fuses_activation = True
 
     @abc.abstractmethod
     def steps(self, context: Context, a: QArray, b: QArray) -> jax.Array:
@@ -52,9 +50,9 @@ class Binary(Operator):
         return activate(self.combine(a.astype(dtype), b.astype(dtype)), self.activation)
 
     def integer(self, context: Context, a: QArray, b: QArray) -> Codes:
-        if on_one_cpu():  # or XLA computes a broadcast operand again for each element of the other
-            size = math.prod(jnp.broadcast_shapes(a.shape, b.shape))
-            a, b = (x if x.size == size else assemble(materialize(x.codes), x.qparams) for x in (a, b))
+        # Or XLA computes a broadcast operand again for each element of the other.
+        size = math.prod(jnp.broadcast_shapes(a.shape, b.shape))
+        a, b = (x if x.size == size else assemble(materialize(x.codes), x.qparams) for x in (a, b))
         real = (lambda: self.combine(real_values(a), real_values(b))) if self.activation else None
         return context.saturate(self.steps(context, a, b), self.activation, real)
 

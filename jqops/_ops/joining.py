@@ -16,12 +16,12 @@ from jax import lax
 from .._arithmetic.floats import divide, round_half_away, to_int32, unfused
 from .._arithmetic.staging import Value, array_module, is_traced, staged
 from .._arithmetic.wide import saturating_add
-from .._kernels.window import Pair
-from .._qarray import QArray
-from .._qparams import CODE_DTYPES, QParams, aligned
-from .._targets import DEFAULT_TARGET, TargetLike
-from .apply import apply
-from .operator import Codes, Context, Operand, Operator, Shape, as_operand
+from .._arrays.qarray import QArray
+from .._arrays.qparams import CODE_DTYPES, QParams, aligned
+from .._arrays.window import Pair
+from .._core.apply import apply
+from .._core.operator import Codes, Context, Operand, Operator, Shape, as_operand
+from .._targets import DEFAULT_TARGET, Formula, TargetLike
 from .rescaling import requantized_steps
 from .shape import Movement
 from .slicing import one_axis
@@ -59,7 +59,7 @@ def _converted(context: Context, x: QArray) -> Codes:
     """`x` in the output's parameters."""
     if x.qparams == context.out:
         return Codes(x.codes)
-    if context.target.name == "litert" and x.dtype == context.out.dtype == np.uint8:
+    if context.target._formula("concatenate", x.dtype) is Formula.LEGACY_FLOAT and x.dtype == context.out.dtype:
         ratio = unfused(x.qparams.scale * unfused(divide(1, context.out.scale)))
         offset = unfused(staged(-x.qparams.zero_point).astype(np.float32) * ratio)
         table = to_int32(round_half_away(unfused(np.arange(256, dtype=np.float32) * ratio) + offset))

@@ -18,15 +18,15 @@ import numpy as np
 
 from .._arithmetic.floats import divide, round_half_away, unfused
 from .._arithmetic.staging import Value, is_traced
-from .._qarray import QArray, assemble, carrier_of, real_values
-from .._qparams import QParams
+from .._arrays.qarray import QArray, assemble, carrier_of, real_values
+from .._arrays.qparams import QParams
+from .._core.apply import apply, checked_context
+from .._core.gradient import frozen, real, with_gradient, without_gradient
+from .._core.operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, Shape, as_operand, normalize_axes
 from .._targets import DEFAULT_TARGET, Target, TargetLike
-from .apply import apply, checked_context
 from .elementwise import add, maximum, multiply, subtract
-from .gradient import frozen, real, with_gradient, without_gradient
 from .lookup import rsqrt
 from .matmul import batch_matmul
-from .operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, Shape, as_operand, normalize_axes
 from .quantization import requantize
 from .reduce import mean, reduce_max
 from .shape import reshape, transpose
@@ -44,6 +44,8 @@ class LayerNorm(Operator):
 
     axes: tuple[int, ...]
     epsilon: float
+    # False leaves the mean in, as RMSNorm does.
+    centered: bool = True
     name = "layer_norm"
     plain_operands = (1, 2, 3)
 
@@ -72,7 +74,7 @@ class LayerNorm(Operator):
         x = floating(x)
         shape = [size if axis in self.axes else 1 for axis, size in enumerate(x.shape)]
         scale, bias = (jnp.asarray(v, x.dtype).reshape(shape if v.ndim else ()) for v in (scale, bias))
-        centred = x - x.mean(self.axes, keepdims=True)
+        centred = x - x.mean(self.axes, keepdims=True) if self.centered else x
         variance = jnp.square(centred).mean(self.axes, keepdims=True) + self.epsilon
         return centred * jax.lax.rsqrt(jnp.where(variance == 0, 1, variance)) * scale + bias
 
@@ -112,11 +114,25 @@ def layer_norm(
     >>> jq.layer_norm(jq.QArray([[1, 3]], jq.QParams(1.0)), out=jq.QParams(0.1)).codes
     Array([[-10,  10]], dtype=int8)
     """
+    return normalize(x, scale, bias, out=out, axis=axis, epsilon=epsilon, centered=True, target=target)
+
+
+def normalize(
+    x: Operand,
+    scale: Any,
+    bias: Any,
+    *,
+    epsilon: float,
+    centered: bool,
+    out: QParams | None = None,
+    axis: int | tuple[int, ...] = -1,
+    target: TargetLike = DEFAULT_TARGET,
+) -> Operand:
     who = "layer_norm"
     x, epsilon = as_operand(who, x), static_number(who, "epsilon", epsilon)
     if epsilon < 0:
         raise ValueError(f"{who}: got epsilon={epsilon}. Expected zero or more.")
-    op = LayerNorm(tuple(sorted(normalize_axes(who, axis, x.ndim))), epsilon)
+    op = LayerNorm(tuple(sorted(normalize_axes(who, axis, x.ndim))), epsilon, centered)
     scale, bias = (real(as_operand(who, v, optional=True)) for v in (scale, bias))
     plain = np.float32(1) if scale is None else scale, np.float32(0) if bias is None else bias
     if not isinstance(x, QArray):
@@ -140,13 +156,13 @@ def _composed(op: LayerNorm, target: Target, x: QArray, scale: Any, bias: Any, o
     x = transpose(x, order) if moved else x
     width = math.prod(x.shape[x.ndim - len(op.axes) :])
     rows = widened(reshape(x, (x.size // width, 1, width)), target)
-    y = reshape(_affine(_unit_rows(rows, op.epsilon, target), scale, bias, out, target), x.shape)
+    y = reshape(_affine(_unit_rows(rows, op, target), scale, bias, out, target), x.shape)
     return (transpose(y, np.argsort(order).tolist()) if moved else y).codes
 
 
-def _unit_rows(x: QArray, epsilon: float, target: Target) -> QArray:
-    """Rows of shape (1, n), less their mean, over √(their sum of squares + n · epsilon)."""
-    width = x.shape[-1]
+def _unit_rows(x: QArray, op: LayerNorm, target: Target) -> QArray:
+    """Rows of shape (1, n), less their mean if `op` says so, over √(their sum of squares + n · epsilon)."""
+    width, epsilon = x.shape[-1], op.epsilon
     plus, minus, times = (functools.partial(f, target=target) for f in (add, subtract, multiply))
 
     # From here on a unit is one input step, or as many as keep √epsilon within int16.
@@ -154,18 +170,22 @@ def _unit_rows(x: QArray, epsilon: float, target: Target) -> QArray:
     noise = jnp.maximum(divide(np.float32(math.sqrt(epsilon)), unit), np.float32(1e-6))
     x = times(x, _constant(divide(np.float32(1), unit)), out=_steps(1, x.qparams.zero_point))
 
-    # Unlike the mean, the middle of a row's range is within 16 bits of every element.
-    largest = reduce_max(x, -1, keepdims=True)
-    span = reduce_max(minus(largest, x, out=_steps(2)), -1, keepdims=True)
-    half = times(span, _constant(np.float32(0.5)), out=_steps(1))
-    x = minus(x, minus(largest, half, out=x.qparams), out=_steps(1))
+    if op.centered:
+        # Unlike the mean, the middle of a row's range is within 16 bits of every element.
+        largest = reduce_max(x, -1, keepdims=True)
+        span = reduce_max(minus(largest, x, out=_steps(2)), -1, keepdims=True)
+        half = times(span, _constant(np.float32(0.5)), out=_steps(1))
+        x = minus(x, minus(largest, half, out=x.qparams), out=_steps(1))
+    else:
+        negated = times(x, QArray(np.full((1, 1, 1), -1, np.int16), _steps(1)), out=_steps(1))
+        half = reduce_max(maximum(x, negated, out=_steps(1), target=target), -1, keepdims=True)
 
     least = jnp.clip(jnp.ceil(noise), 1, _FULL).astype(jnp.int16).reshape(1, 1, 1)
     half = maximum(half, assemble(least, half.qparams), target=target)
     root = rsqrt(half, out=_spanning(1), target=target)
     gain = times(root, root, out=_spanning(1 / _FILL))
     x = times(x, gain, out=_steps(2 * gain.qparams.scale))
-    x = minus(x, mean(x, -1, keepdims=True, target=target), out=x.qparams)
+    x = minus(x, mean(x, -1, keepdims=True, target=target), out=x.qparams) if op.centered else x
     # Epsilon acts as one more element of each row, √(n · epsilon), which takes every factor that the row does.
     extra = times(gain, _constant(noise * np.float32(math.sqrt(width))), out=_spanning(math.sqrt(width) / _FILL))
 

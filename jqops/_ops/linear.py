@@ -13,16 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arithmetic.floats import INT32_MAX
-from .._arithmetic.staging import Value, array_module, is_traced, on_one_cpu, staged
+from .._arithmetic.staging import Value, array_module, is_traced, staged
 from .._arithmetic.wide import Wide, saturating_add
-from .._kernels.cpu import FEW_CHANNELS
-from .._kernels.planes import Plane, sum_products
-from .._qarray import QArray
-from .._qparams import CODE_DTYPES, QParams, aligned, reach
-from .apply import require_per_tensor
+from .._arrays.planes import Plane, sum_products
+from .._arrays.qarray import QArray
+from .._arrays.qparams import CODE_DTYPES, QParams, aligned, reach
+from .._core.apply import require_per_tensor
+from .._core.operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, Shape, activate
 from .bias import accumulator_qparams, wide_bias
-from .linear_pallas import choose_implementation
-from .operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, Shape, activate
 from .rescaling import accumulator_steps
 
 
@@ -38,6 +36,7 @@ class Linear(Operator):
 
     dtypes = CODE_DTYPES
     per_channel = True
+    fuses_activation = True
 
     @abc.abstractmethod
     def product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -97,22 +96,15 @@ class Linear(Operator):
                 "add the parts."
             )
 
-    def integer(self, context: Context, *operands: QArray) -> Codes:
-        return choose_implementation(self, context, operands)
+    def integer(self, context: Context, x: QArray, kernel: QArray, *biases: QArray) -> Codes:
+        return self.finish(context, self.accumulate(x, kernel), x, kernel, *biases)
 
-    def integer_in_xla(self, context: Context, x: QArray, kernel: QArray, *biases: QArray) -> Codes:
-        return self.finish_rows(context, sum_products(self.contract, x, kernel), x, kernel, *biases)
-
-    def finish_rows(self, context: Context, total: Any, *operands: QArray) -> Codes:
-        """`finish`, over whole image rows if there are too few channels to fill a vector."""
-        shape = (sums := jax.tree.leaves(total)[0]).shape
-        if len(shape) != 4 or shape[3] > FEW_CHANNELS or self.raw or 0 in shape or not on_one_cpu(sums):
-            return self.finish(context, total, *operands)
-        rows = jax.tree.map(lambda words: words.reshape(*shape[:2], -1), total)
-        return jax.tree.map(lambda y: y.reshape(shape), self.finish(context, rows, *operands))
+    def accumulate(self, x: QArray, kernel: QArray) -> jax.Array | Wide:
+        """Σ (x − x_zero)(w − w_zero): int32 for 8-bit codes, else wide."""
+        return sum_products(self.contract, x, kernel)
 
     def finish(self, context: Context, total: Any, x: QArray, kernel: QArray, *biases: QArray) -> Codes:
-        """From the sums of products to codes. Elementwise in `total`, so the Pallas kernel runs it too."""
+        """From the sums of products to codes. Elementwise in `total`, so that any back end can run it."""
         if self.raw and not biases and not self.activation:
             return Codes(total.saturated() if isinstance(total, Wide) else total)
         total, bound = self.biased(total, x, kernel, *biases)

@@ -9,16 +9,17 @@ from typing import Any, Literal, TypeAlias
 import jax
 import numpy as np
 
-from .._kernels.planes import sum_products
-from .._kernels.tiles import Tiles
-from .._qarray import QArray, assemble
-from .._qparams import CODE_DTYPES, QParams
+from .._arithmetic.wide import Wide
+from .._arrays.qarray import QArray, assemble
+from .._arrays.qparams import CODE_DTYPES, QParams
+from .._core.apply import apply
+from .._core.backend import dispatch, result_shape
+from .._core.gradient import without_gradient
+from .._core.operator import Codes, Context, Operand, Wrapper, activate, check_activation
+from .._core.tiles import Tiles
 from .._targets import TargetLike
-from .apply import apply
 from .bias import accumulator_bits, bias_operands
-from .gradient import without_gradient
 from .linear import Linear, real_sums
-from .operator import Codes, Context, Operand, Operator, activate, check_activation
 from .post_operations import sigmoid_after
 
 
@@ -38,7 +39,7 @@ Implementation: TypeAlias = str | Tiles | None
 
 
 @dataclasses.dataclass(frozen=True)
-class _Summed(Operator):
+class Summed(Wrapper):
     """`op`, with its sums of products already at hand as a first operand."""
 
     op: Linear
@@ -47,6 +48,7 @@ class _Summed(Operator):
     forward_only = (0,)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.__dict__.update(name=self.op.name, activation=self.op.activation)
 
     def meaning(self, total: Any, *operands: jax.Array) -> jax.Array:
@@ -59,7 +61,7 @@ class _Summed(Operator):
         self.op.check_codes(context, *operands)
 
     def integer(self, context: Context, total: QArray, *operands: QArray) -> Codes:
-        return self.op.finish_rows(context, total.codes, *operands)
+        return self.op.finish(context, total.codes, *operands)
 
 
 def apply_linear(
@@ -98,8 +100,11 @@ def apply_observed(
     op: Linear, operands: tuple[QArray, ...], out: Observed, target: TargetLike, implementation: Any = None
 ) -> QArray:
     x, kernel, *biases = without_gradient([operand.frozen() for operand in operands])
-    total = sum_products(op.contract, x, kernel)
+    words = jax.ShapeDtypeStruct(result_shape(op, *operands), np.int32)
+    total = dispatch(
+        op, "accumulate", x, kernel, like=Wide(words, words) if np.int16 in (x.dtype, kernel.dtype) else words
+    )
     qparams = out.choose(activate(real_sums(op.biased(total, x, kernel, *biases)[0], x, kernel), op.activation))
     if implementation not in (None, "xla") or not isinstance(total, jax.Array):
         return apply(op, *operands, out=qparams, target=target, implementation=implementation)
-    return apply(_Summed(op), assemble(total, QParams(1.0, dtype=np.int32)), *operands, out=qparams, target=target)
+    return apply(Summed(op), assemble(total, QParams(1.0, dtype=np.int32)), *operands, out=qparams, target=target)

@@ -18,12 +18,12 @@ from .._arithmetic.floats import INT32_MAX, divide, round_half_away, to_int32, u
 from .._arithmetic.staging import is_traced
 from .._arithmetic.tables import every_code, take, take_by_code
 from .._arithmetic.transcendental import inverse_roots, square_root
-from .._qarray import QArray, assemble, centered, real_values
-from .._qparams import QParams, reach
+from .._arrays.qarray import QArray, assemble, centered, real_values
+from .._arrays.qparams import QParams, reach
+from .._core.apply import apply, checked_context
+from .._core.blocked import logical_type
+from .._core.operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, Shape, as_operand
 from .._targets import DEFAULT_TARGET, Formula, TargetLike, get_target
-from .apply import apply, checked_context
-from .blocked import logical_type
-from .operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, Shape, as_operand
 from .unary import floating, in_one_type, qparams_of, unsaturated
 
 Function = Callable[[jax.Array], jax.Array]
@@ -163,9 +163,11 @@ def _tabulate(op: Table, qparams: QParams, out: QParams) -> jax.Array:
 
 
 def _without_infinite_slopes(function: Function, x: jax.Array) -> jax.Array:
-    """`function(x)`, with a gradient of zero instead of NaN where it is not finite."""
+    """`function(x)`, with a gradient of zero instead of NaN where it or its slope is not finite."""
     constant = jax.lax.stop_gradient(x)
-    return function(jnp.where(jnp.isfinite(function(constant)), x, constant))
+    y, pull_back = jax.vjp(function, constant)
+    (slope,) = pull_back(jnp.ones_like(y))
+    return function(jnp.where(jnp.isfinite(y) & jnp.isfinite(slope), x, constant))
 
 
 def lookup(

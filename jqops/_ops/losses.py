@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arithmetic.staging import is_traced
-from .._qarray import QArray, real_values
-from .._qparams import CODE_DTYPES
-from .apply import apply
-from .operator import Codes, Context, Operand, Operator, Shape, as_operand
+from .._arrays.qarray import QArray, real_values
+from .._arrays.qparams import CODE_DTYPES
+from .._core.apply import apply
+from .._core.operator import Codes, Context, Operand, Operator, Shape, as_operand
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,15 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._kernels.cpu import row_major
-from .._kernels.matmul import matmul_codes
-from .._kernels.planes import Plane
-from .._qarray import QArray
+from .._arrays.planes import Plane, matmul_codes
+from .._arrays.qarray import QArray
+from .._core.apply import require_per_tensor
+from .._core.operator import Operand, Shape, as_operand
 from .._targets import DEFAULT_TARGET, TargetLike
-from .apply import require_per_tensor
 from .linear import Linear
 from .linear_call import Implementation, LinearOut, apply_linear
-from .operator import Operand, Shape, as_operand
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,8 +36,7 @@ class Dense(Linear):
     def contract(self, x: Plane, kernel: Plane) -> jax.Array:
         *batch, features = x.codes.shape
         rows = x._replace(codes=x.codes.reshape(math.prod(batch), features))
-        total = matmul_codes(rows, kernel._replace(codes=row_major(kernel.codes)))
-        return total.reshape(*batch, kernel.codes.shape[1])
+        return matmul_codes(rows, kernel).reshape(*batch, kernel.codes.shape[1])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,8 +74,6 @@ class BatchMatmul(Linear):
 
     def contract(self, a: Plane, b: Plane) -> jax.Array:
         left, right = self.matrices(a.codes, b.codes)
-        if right.shape[-1] != 1:  # a product with one column is a plain loop
-            left, right = row_major(left), row_major(right)
         return matmul_codes(a._replace(codes=left), b._replace(codes=right))
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from .._arithmetic.double import Double
 from .._arithmetic.fixed_point import Multiplier, rescale
 from .._arithmetic.staging import array_module, staged
-from .._kernels.window import Padding, Sizes, Window
-from .._qarray import QArray, centered
-from .._qparams import QParams
+from .._arrays.qarray import QArray, centered
+from .._arrays.qparams import QParams
+from .._arrays.window import Padding, Sizes, Window
+from .._core.apply import apply, require_per_tensor
+from .._core.operator import Codes, Context, Operand, Operator, Shape, as_operand
 from .._targets import DEFAULT_TARGET, TargetLike
-from .apply import apply, require_per_tensor
-from .operator import Codes, Context, Operand, Operator, Shape, as_operand
 from .sampling import FINE_BOUND, as_floats, fraction_bits
 from .shape import transpose
 

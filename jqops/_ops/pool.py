@@ -18,14 +18,13 @@ from .._arithmetic.fixed_point import Multiplier, divide_half_away, rescale
 from .._arithmetic.floats import INT32_MAX
 from .._arithmetic.int16_multiplier import Int16Multiplier, floor_shift
 from .._arithmetic.staging import Value
-from .._kernels.reduce import window_reduce, window_sum
-from .._kernels.window import Padding, Sizes, Window
-from .._layout import Blocking
-from .._qarray import QArray, assemble, centered, real_values
-from .._qparams import QParams
+from .._arrays.layout import Blocking
+from .._arrays.qarray import QArray, assemble, centered, real_values
+from .._arrays.qparams import QParams
+from .._arrays.window import Padding, Sizes, Window
+from .._core.apply import apply
+from .._core.operator import Codes, Context, Operand, Operator, Shape, activate, as_operand
 from .._targets import DEFAULT_TARGET, Formula, TargetLike
-from .apply import apply
-from .operator import Codes, Context, Operand, Operator, Shape, activate, as_operand, check_activation
 from .rescaling import eight_bit_formula, requantized_steps, same_values
 
 # An 8-bit average that changes scale keeps this many fraction bits in between, which makes it an int16.
@@ -37,9 +36,7 @@ class Pool(Operator):
     window: Window
     activation: str | None = None
     keeps_qparams = True
-
-    def __post_init__(self) -> None:
-        check_activation(self.name, self.activation)
+    fuses_activation = True
 
     def check_shapes(self, x: Shape) -> None:
         if self.window.is_padded and not self.window.coverage(x[1:3]).all():
@@ -48,7 +45,7 @@ class Pool(Operator):
                 f"shape {x} altogether. Use less padding."
             )
 
-    def finish(self, context: Context, x: QArray, steps: jax.Array) -> Codes:
+    def clamped(self, context: Context, x: QArray, steps: jax.Array) -> Codes:
         plain = dataclasses.replace(self, activation=None)
         real = (lambda: plain.meaning(real_values(x))) if self.activation else None
         return context.saturate(steps, self.activation, real)
@@ -66,7 +63,9 @@ class AvgPool(Pool):
 
     def meaning(self, x: jax.Array) -> jax.Array:
         x = x.astype(jnp.result_type(float, x))
-        return activate(window_sum(x, self.window) / self.counts(x.shape).astype(x.dtype), self.activation)
+        return activate(
+            self.sums(self.window.pad(x, 0), jnp.sum) / self.counts(x.shape).astype(x.dtype), self.activation
+        )
 
     def check_codes(self, context: Context, x: QArray) -> None:
         if self.window.area > INT32_MAX // 2**15 - 1:
@@ -76,12 +75,24 @@ class AvgPool(Pool):
             )
 
     def integer(self, context: Context, x: QArray) -> Codes:
+        return self.finish(context, x, self.sums(self.padded(x), functools.partial(jnp.sum, dtype=np.int32)))
+
+    def padded(self, x: QArray) -> jax.Array:
+        return self.window.pad(jnp.asarray(x.codes), x.qparams.zero_point if self.count_padding else 0)
+
+    def sums(self, padded: jax.Array, add: Callable[..., jax.Array]) -> jax.Array:
+        """The sum over each window, in int32 for codes. `add` sums along axes, for a window that covers all."""
+        if self.window.size == self.window.span == padded.shape[1:3]:
+            return add(padded, (1, 2), keepdims=True)
+        return self.window.reduce(jnp.add, padded.astype(np.int32) if padded.dtype.kind in "iu" else padded)
+
+    def finish(self, context: Context, x: QArray, total: jax.Array) -> Codes:
+        """Codes from the sums of raw codes."""
         zero_point, counts = x.qparams.zero_point, self.counts(x.shape)
-        total = window_sum(jnp.asarray(x.codes), self.window, zero_point if self.count_padding else 0)
         formula = eight_bit_formula(self.name, context, x)
         if formula is Formula.INT16_MULTIPLIER:
             mantissa, shift = Int16Multiplier.of(Double.of(x.qparams.scale).over(context.out.scale))
-            return self.finish(context, x, floor_shift(total * (mantissa // counts) - zero_point * mantissa, shift))
+            return self.clamped(context, x, floor_shift(total * (mantissa // counts) - zero_point * mantissa, shift))
         same = same_values(x.qparams, context.out)
         average = neon.average if formula is Formula.NEON_FLOAT else divide_half_away
         steps = average(total, counts) - zero_point
@@ -91,7 +102,7 @@ class AvgPool(Pool):
             ratio = Double.of(x.qparams.scale).over(context.out.scale).scaled(-fraction_bits)
             rescaled = rescale(fine, Multiplier.of(ratio), context.target.rounding, bound=2**16, limit=context.limit)
             steps = rescaled if same is False else jnp.where(same, steps, rescaled)
-        return self.finish(context, x, steps)
+        return self.clamped(context, x, steps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +110,7 @@ class MaxPool(Pool):
     name = "max_pool2d"
 
     def fold(self, larger: Callable[[Any, Any], jax.Array], x: jax.Array, lowest: Value) -> jax.Array:
-        return window_reduce(larger, self.window.pad(x, lowest), self.window)
+        return self.window.reduce(larger, self.window.pad(x, lowest))
 
     def on_blocks(self, context: Context, blocking: Blocking) -> tuple[Operator, Blocking] | None:
         sizes = self.window.output(blocking.shape[1:3])
@@ -119,7 +130,7 @@ class MaxPool(Pool):
         if x.qparams == context.out and self.activation is None:
             return Codes(largest.codes)
         same = same_values(x.qparams, context.out) is True
-        return self.finish(context, x, centered(largest) if same else requantized_steps(context, largest))
+        return self.clamped(context, x, centered(largest) if same else requantized_steps(context, largest))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

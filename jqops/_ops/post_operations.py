@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._qparams import QParams
+from .._arrays.qparams import QParams
+from .._core.operator import Operand
 from .._targets import TargetLike
-from .operator import Operand
 from .sigmoid import sigmoid
 from .unary import PROBABILITIES, qparams_of
 

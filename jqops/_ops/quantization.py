@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from .._arithmetic.floats import divide, round_half_away, to_int32, unfused
-from .._qarray import QArray, real_values
-from .._qparams import CODE_DTYPES, QParams, aligned, check_fits
+from .._arrays.qarray import QArray, real_values
+from .._arrays.qparams import CODE_DTYPES, QParams, aligned, check_fits
+from .._core.apply import apply
+from .._core.operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, as_operand
 from .._targets import DEFAULT_TARGET, Formula, TargetLike
-from .apply import apply
-from .operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, as_operand
 from .rescaling import requantized_steps
 
 
@@ -47,6 +47,7 @@ class Dequantize(Operator):
     dtypes = CODE_DTYPES
     per_channel = True
     gives = "reals"
+    dequantizes = True
     rounds = False
 
     def meaning(self, x: jax.Array) -> jax.Array:

@@ -13,12 +13,11 @@ import numpy as np
 from .._arithmetic.fixed_point import Multiplier, rescale
 from .._arithmetic.floats import INT32_MAX
 from .._arithmetic.wide import Wide
-from .._kernels.reduce import sum_over
-from .._qarray import QArray
-from .._qparams import QParams, reach
+from .._arrays.qarray import QArray
+from .._arrays.qparams import QParams, reach
+from .._core.apply import apply
+from .._core.operator import Codes, Context, Operand, Operator, Shape, as_operand, normalize_axes
 from .._targets import DEFAULT_TARGET, TargetLike
-from .apply import apply
-from .operator import Codes, Context, Operand, Operator, Shape, as_operand, normalize_axes
 from .rescaling import quotient_multiplier
 from .shape import Movement
 from .slicing import one_axis
@@ -55,17 +54,26 @@ class Sum(Reduction):
                 f"the most is {most}. Reduce one axis at a time."
             )
 
-    def multiplier(self, context: Context, x: QArray) -> Multiplier:
+    def multiplier(self, context: Context, x: QArray, count: int) -> Multiplier:
         return quotient_multiplier(self.name, context, x.qparams.scale, context.out.scale)
 
     def integer(self, context: Context, x: QArray) -> Codes:
-        count = self.count(x.shape)
-        multiplier, bound = self.multiplier(context, x), count * reach(x.qparams)
+        total = jnp.sum(x.codes, self.axes, dtype=np.int32, keepdims=self.keepdims)
+        return self.finish(context, x, total, self.count(x.shape))
+
+    def finish(self, context: Context, x: QArray, raw: jax.Array, count: int) -> Codes:
+        """Codes from sums of `count` raw codes. Elementwise, so that any back end can run it."""
+        total, bound = centered_sum(x, raw, count)
         rounding = context.target._rounding_for(self.name)
-        raw = sum_over(x.codes, self.axes, self.keepdims)
-        offset = jnp.multiply(x.qparams.zero_point, np.int32(-count))
-        total = raw + offset if bound <= INT32_MAX else Wide.of(raw).plus(Wide.of(offset))
-        return context.saturate(rescale(total, multiplier, rounding, bound=bound, limit=context.limit))
+        return context.saturate(
+            rescale(total, self.multiplier(context, x, count), rounding, bound=bound, limit=context.limit)
+        )
+
+
+def centered_sum(x: QArray, raw: jax.Array, count: int) -> tuple[jax.Array | Wide, int]:
+    """Sums of `count` of the codes of `x` less their zero point, and a bound on those."""
+    offset, bound = jnp.multiply(x.qparams.zero_point, np.int32(-count)), count * reach(x.qparams)
+    return raw + offset if bound <= INT32_MAX else Wide.of(raw).plus(Wide.of(offset)), bound
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +85,8 @@ class Mean(Sum):
     def meaning(self, x: jax.Array) -> jax.Array:
         return jnp.mean(x, self.axes, keepdims=self.keepdims)
 
-    def multiplier(self, context: Context, x: QArray) -> Multiplier:
-        return super().multiplier(context, x).divided(self.count(x.shape))
+    def multiplier(self, context: Context, x: QArray, count: int) -> Multiplier:
+        return super().multiplier(context, x, count).divided(count)
 
 
 @dataclasses.dataclass(frozen=True)

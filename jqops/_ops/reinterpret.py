@@ -7,9 +7,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from .._qarray import QArray
-from .._qparams import CODE_DTYPES, QParams
-from .operator import Codes, Context, Operator
+from .._arrays.qarray import QArray
+from .._arrays.qparams import CODE_DTYPES, QParams
+from .._core.operator import Codes, Context, Operator
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,10 +11,10 @@ from .._arithmetic.double_product import rescale_in_double
 from .._arithmetic.fixed_point import Multiplier, rescale, rescale_64
 from .._arithmetic.staging import Value, array_module, is_traced, known_zero, materialize
 from .._arithmetic.wide import Wide
-from .._qarray import QArray, centered
-from .._qparams import QParams, aligned, reach
+from .._arrays.qarray import QArray, centered
+from .._arrays.qparams import QParams, aligned, reach
+from .._core.operator import EIGHT_BIT, Context
 from .._targets import Formula
-from .operator import EIGHT_BIT, Context
 
 
 def eight_bit_formula(name: str, context: Context, *operands: QArray) -> Formula | None:

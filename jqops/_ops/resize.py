@@ -12,11 +12,11 @@ import numpy as np
 
 from .._arithmetic.fixed_point import Rounding
 from .._arithmetic.floats import round_half_away, unfused
-from .._kernels.window import Pair, Sizes, pair
-from .._qarray import QArray
-from .._targets import DEFAULT_TARGET, TargetLike
-from .apply import apply
-from .operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, Shape
+from .._arrays.qarray import QArray
+from .._arrays.window import Pair, Sizes, pair
+from .._core.apply import apply
+from .._core.operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, Shape
+from .._targets import DEFAULT_TARGET, Formula, TargetLike
 from .shape import Movement
 
 # TFLite keeps bilinear positions in this many fraction bits.
@@ -116,7 +116,7 @@ class ResizeBilinear(Resize):
         return any(self.fixed_positions(n, count)[-1] >= n * _ONE for n, count in zip(shape[1:3], self.size))
 
     def integer(self, context: Context, x: QArray) -> Codes:
-        if context.target.name == "litert" and x.dtype == np.uint8:
+        if context.target._formula(self.name, x.dtype) is Formula.LEGACY_FLOAT:
             return Codes(self._legacy_uint8(jnp.asarray(x.codes)))
         rows = self._blend(jnp.asarray(x.codes), 2)
         if x.dtype.itemsize == 1:

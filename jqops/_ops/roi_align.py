@@ -16,12 +16,12 @@ from jax import lax
 from .._arithmetic.floats import INT32_MIN, divide, to_int32, unfused
 from .._arithmetic.staging import Value, is_traced
 from .._arithmetic.wide import Wide
-from .._kernels.window import Pair, Sizes, pair
-from .._qarray import QArray
-from .._qparams import QParams
+from .._arrays.qarray import QArray
+from .._arrays.qparams import QParams
+from .._arrays.window import Pair, Sizes, pair
+from .._core.apply import apply
+from .._core.operator import Codes, Context, Operand, Operator, Shape, as_operand
 from .._targets import DEFAULT_TARGET, TargetLike
-from .apply import apply
-from .operator import Codes, Context, Operand, Operator, Shape, as_operand
 from .resize import check_image
 from .sampling import OUTSIDE, UNIT_WEIGHT, as_floats, check_choice, fine_to_codes, interpolate, whole_index
 from .shape import transpose

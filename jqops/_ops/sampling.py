@@ -18,11 +18,11 @@ from .._arithmetic.double import Double
 from .._arithmetic.fixed_point import Multiplier, rescale
 from .._arithmetic.floats import to_int32, unfused
 from .._arithmetic.wide import multiply_high
-from .._qarray import QArray, assemble, centered
-from .._qparams import QParams
+from .._arrays.qarray import QArray, assemble, centered
+from .._arrays.qparams import QParams
+from .._core.apply import apply
+from .._core.operator import Codes, Context, Operand, Operator, Shape, as_operand
 from .._targets import DEFAULT_TARGET, TargetLike
-from .apply import apply
-from .operator import Codes, Context, Operand, Operator, Shape, as_operand
 from .quantization import dequantize
 from .resize import check_image
 from .shape import transpose

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._qarray import QArray
-from .._qparams import CODE_DTYPES, QParams
-from .apply import apply
-from .operator import Codes, Context, Operand, Operator, Shape, as_operand, normalize_axes
+from .._arrays.qarray import QArray
+from .._arrays.qparams import CODE_DTYPES, QParams
+from .._core.apply import apply
+from .._core.operator import Codes, Context, Operand, Operator, Shape, as_operand, normalize_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Reshape(Movement):
 
     shape: Shape
     name = "reshape"
+    regroups_examples = True
     per_channel = True
 
     @staticmethod

@@ -18,12 +18,12 @@ from .._arithmetic.fixed_point import Multiplier
 from .._arithmetic.floats import unfused
 from .._arithmetic.staging import Value, array_module, is_traced, materialize, staged
 from .._arithmetic.tables import every_code, interpolate, sigmoid_table, take_by_code, thresholds
-from .._qarray import QArray, centered
-from .._qparams import QParams
+from .._arrays.qarray import QArray, centered
+from .._arrays.qparams import QParams
+from .._core.apply import apply, checked_context
+from .._core.blocked import logical_type
+from .._core.operator import Codes, Context, Operand, Operator, as_operand
 from .._targets import DEFAULT_TARGET, Formula, TargetLike
-from .apply import apply, checked_context
-from .blocked import logical_type
-from .operator import Codes, Context, Operand, Operator, as_operand
 from .unary import PROBABILITIES, changes_type, converted, floating, qparams_of, widened
 
 _SIGNED_UNITS: dict[np.dtype, QParams] = {

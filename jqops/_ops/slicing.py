@@ -15,10 +15,10 @@ import numpy as np
 from jax import lax
 
 from .._arithmetic.staging import Value, array_module, is_traced
-from .._qarray import QArray
-from .._qparams import QParams
-from .apply import apply
-from .operator import Context, Operand, Shape, as_operand, normalize_axes
+from .._arrays.qarray import QArray
+from .._arrays.qparams import QParams
+from .._core.apply import apply
+from .._core.operator import Context, Operand, Shape, as_operand, normalize_axes
 from .shape import Movement
 
 

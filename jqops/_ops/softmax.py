@@ -17,11 +17,11 @@ from .._arithmetic.floats import INT32_MAX
 from .._arithmetic.staging import Value, array_module, materialize
 from .._arithmetic.tables import interpolate, softmax_tables, take
 from .._arithmetic.transcendental import exp_of_negative, leading_zeros, scaled, shift_down, times
-from .._qarray import QArray
-from .._qparams import QParams
+from .._arrays.qarray import QArray
+from .._arrays.qparams import QParams
+from .._core.apply import apply, checked_context
+from .._core.operator import EIGHT_BIT, Codes, Context, Operand, Operator, Shape, as_operand, normalize_axes
 from .._targets import DEFAULT_TARGET, Formula, TargetLike
-from .apply import apply, checked_context
-from .operator import EIGHT_BIT, Codes, Context, Operand, Operator, Shape, as_operand, normalize_axes
 from .shape import transpose
 from .unary import PROBABILITIES, converted, floating, static_number
 
@@ -33,6 +33,13 @@ _LOG_PROBABILITIES: dict[np.dtype, QParams] = {
     np.dtype("uint8"): QParams(1 / 16, 255, np.uint8),
     np.dtype("int16"): QParams(2**-11, 0, np.int16),
 }
+# The kernels abort or wrap around once the exponentials of a row sum to these: 8-bit results, 8-bit inputs, int16.
+LIMIT_OF_8_BIT_RESULT, LIMIT_OF_8_BIT_INPUT, LIMIT_OF_16_BIT_INPUT = 512, 4096, 65539
+# A saved file tells such rows by their largest probability in 16 bits. With this many more copies of the maximum,
+# the 8-bit kernel's falls to this code at a sum of 511.988: no count puts a step nearer below the limit.
+PROBE_COPIES, PROBE_CODE = 23, 122
+# The int16 kernel's falls to this code at a sum of about 3,855.
+COARSE_PROBE_CODE = 8
 _DISTANCES = np.arange(256, dtype=np.int32)
 
 
@@ -75,15 +82,22 @@ class Softmax(AlongRows):
         dtype, scale = context.out.dtype, Double.of(x.qparams.scale).times(np.float32(self.beta))
         if x.dtype == np.int16:
             return Codes(_softmax_16(context, _below_maximum(x), scale).astype(dtype))
-        exps = take(_exponentials(_DISTANCES, scale)[1], _below_maximum(x))
+        below, bits = _below_maximum(x), 8 * dtype.itemsize
+        exps = take(_exponentials(_DISTANCES, scale)[1], below)
         total, dropped = _row_sum(shift_down(exps, 12), 19)
-        zeros, bits = leading_zeros(total), 8 * dtype.itemsize
-        reciprocal = transcendental.one_over_one_plus((total << zeros) & INT32_MAX)
-        # Past 31 the result is below half a step, and the device stops with an error.
-        shift = 43 - bits - zeros + dropped
-        reciprocal, shift = materialize((jnp.where(shift > 31, 0, reciprocal), jnp.minimum(shift, 31)))
-        steps = ((times(exps, reciprocal) >> (shift - 1)) + 1) >> 1
-        return Codes((jnp.minimum(steps, 2**bits - 1) + np.iinfo(dtype).min).astype(dtype))
+        steps = _shares(exps, total, dropped, bits)
+        if bits == 8 and x.shape[-1] >= LIMIT_OF_8_BIT_RESULT:
+            probed = jnp.minimum(total, LIMIT_OF_8_BIT_RESULT << 19) + (PROBE_COPIES << 19)
+            steps = jnp.where(_shares(transcendental.ONE, probed, 0, 16) > PROBE_CODE, steps, 0)
+        elif LIMIT_OF_8_BIT_INPUT <= x.shape[-1] < LIMIT_OF_16_BIT_INPUT:
+            coarse = _softmax_16(context, below, scale)
+            steps = jnp.where(coarse.max(-1, keepdims=True) > COARSE_PROBE_CODE, steps, 2 * coarse)
+        return Codes((steps + np.iinfo(dtype).min).astype(dtype))
+
+    def least_sum(self, scale: Value, length: int) -> float:
+        """The smallest sum of exponentials that a row of 8-bit codes can have."""
+        exps = _exponentials(_DISTANCES, Double.of(scale).times(np.float32(self.beta)))[1]
+        return 1 + (length - 1) * int(shift_down(exps, 12)[-1]) / 2**19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +138,16 @@ def _exponentials(distances: Value, scale: Double) -> tuple[Value, Value]:
     inside = distances <= np.int32(31 << 26) >> array_module(scale).clip(exponent, 0, 31)
     logits = materialize(xp.where(inside, scaled(-distances, Multiplier(mantissa, exponent)), -31 << 26))
     return logits, xp.where(inside, exp_of_negative(logits, 5), 0)
+
+
+def _shares(exps: Value, total: jax.Array, dropped: Value, bits: int) -> jax.Array:
+    """Exponentials over their sum, in steps of 2^−bits."""
+    zeros = leading_zeros(total)
+    reciprocal = transcendental.one_over_one_plus((total << zeros) & INT32_MAX)
+    # Past 31 the result is below half a step.
+    shift = 43 - bits - zeros + dropped
+    reciprocal, shift = materialize((jnp.where(shift > 31, 0, reciprocal), jnp.minimum(shift, 31)))
+    return jnp.minimum(((times(exps, reciprocal) >> (shift - 1)) + 1) >> 1, 2**bits - 1)
 
 
 def _row_sum(terms: jax.Array, bits: int) -> tuple[jax.Array, Value]:
@@ -203,8 +227,11 @@ def softmax(
     the float function's.
 
     The int16 kernel counts anything more than 10 / beta below the row's maximum as exactly that far below, so
-    a masked position keeps up to two codes. Devices stop with an error where the exponentials of an 8-bit row
-    sum to 512 or more; this gives the rounded result.
+    a masked position keeps up to two codes.
+
+    The 8-bit kernel fails on long, flat rows, so a saved file steps around it, and this does the same. Where the
+    exponentials, with the largest as 1, sum to 511.988 or more, an 8-bit result is zero. Where they sum to about
+    3,855 or more in a row of 4,096 or more, an int16 result comes from the int16 kernel.
 
     >>> import jqops as jq
     >>> jq.softmax(jq.QArray([0, 0, 11], jq.QParams(0.1))).codes

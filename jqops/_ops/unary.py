@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arithmetic.staging import is_traced
-from .._qparams import QParams
+from .._arrays.qparams import QParams
+from .._core.gradient import without_gradient
+from .._core.operator import UP_TO_16_BITS, Context, Operand, as_operand
 from .._targets import TargetLike
-from .gradient import without_gradient
-from .operator import UP_TO_16_BITS, Context, Operand, as_operand
 from .quantization import requantize
 
 # TFLite's fixed parameters for values in [0, 1], by the type of the codes.

@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._graph.ir import Tensor
-from .._kernels.window import Pair, Window
+from .._arrays.qparams import QParams
+from .._arrays.window import Pair, Window
+from .._core.operator import EIGHT_BIT, Context, Operator, Shape
+from .._ir.ir import Tensor
 from .._ops.adaptive_pool import AdaptiveAvgPool2d, GlobalAvgPool, GlobalMaxPool
 from .._ops.conv import Conv
 from .._ops.elementwise import Add, broadcasts_along_rows
 from .._ops.linear import Linear
 from .._ops.matmul import Dense
-from .._ops.operator import EIGHT_BIT, Context, Operator, Shape
 from .._ops.pool import AvgPool, MaxPool
 from .._ops.rescaling import same_values
 from .._ops.shape import Reshape
-from .._qparams import QParams
 from .._targets import get_target
 
 ACL = get_target("acl")

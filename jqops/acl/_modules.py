@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from .._files import write_atomically
 from .._graph.graph import Graph, parts
-from .._graph.ir import Tensor, naming
+from .._ir.ir import Tensor, naming
+from .._util.files import write_atomically
 from ._kernels import ACL, Argument, Kernel, Source, kernel_for, reshape_kernel
 
 

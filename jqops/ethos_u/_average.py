@@ -14,11 +14,10 @@ from .._arithmetic.fixed_point import Multiplier, rescale
 from .._arithmetic.floats import INT32_MAX
 from .._arithmetic.staging import Value, materialize
 from .._arithmetic.wide import Wide, multiply_high
-from .._kernels.reduce import window_sum
-from .._ops.operator import Codes, Context
+from .._arrays.qarray import QArray
+from .._core.operator import Codes, Context
 from .._ops.pool import AvgPool
 from .._ops.rescaling import same_values
-from .._qarray import QArray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,19 +27,19 @@ class ScaledAverage(AvgPool):
     def on_blocks(self, *_: object) -> None:
         return None
 
-    def integer(self, context: Context, x: QArray) -> Codes:
+    def finish(self, context: Context, x: QArray, total: jax.Array) -> Codes:
         # Where the parameters stay, the NPU is told that both zero points are 0, and rounds the raw codes.
         same, zero_point = same_values(x.qparams, context.out), x.qparams.zero_point
         kept = jnp.where(same, zero_point, np.int32(0))
         counts = self.counts(x.shape)
-        total = window_sum(jnp.asarray(x.codes), self.window) - (zero_point - kept) * counts
+        total -= (zero_point - kept) * counts
         ratio = Multiplier.of(Double.of(x.qparams.scale).over(context.out.scale))
         mantissa, shift = materialize(pooling_multiplier(counts, ratio))
         # All 32 bits of the multiplier count, so it is the wide factor, and carries the sum's sign.
         signed = lax.bitcast_convert_type(mantissa, jnp.int32) * jnp.sign(total)
         factor = Wide(-((total < 0) & (mantissa != 0)).astype(jnp.int32), signed)
         steps = rescale(factor, Multiplier(jnp.abs(total), 31 - shift), context.target.rounding)
-        return self.finish(context, x, steps - kept)
+        return self.clamped(context, x, steps - kept)
 
 
 def pooling_multiplier(counts: Value, ratio: Multiplier) -> tuple[jax.Array, jax.Array]:

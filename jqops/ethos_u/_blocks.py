@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from .._kernels.window import Padding, Sizes
+from .._arrays.qarray import QArray
+from .._arrays.qparams import QParams
+from .._arrays.window import Padding, Sizes
+from .._core.apply import apply
+from .._core.operator import Operand, as_operand
 from .._ops import conv, elementwise
-from .._ops.apply import apply
 from .._ops.joining import pad
-from .._ops.operator import Operand, as_operand
 from .._ops.pool import AvgPool, MaxPool, pool_window
 from .._ops.quantization import requantize
 from .._ops.resize import resize_nearest
 from .._ops.shape import reshape
-from .._qarray import QArray
-from .._qparams import QParams
 from .._targets import get_target
 from . import _unscaled as unscaled
 from ._average import ScaledAverage

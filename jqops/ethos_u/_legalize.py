@@ -7,19 +7,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._graph.graph import Graph, finish, parts
-from .._graph.ir import Builder, Node
-from .._graph.structure import Structure
+from .._arrays.qparams import QParams
+from .._core.operator import CLAMPS, Operator
+from .._graph.graph import Graph, parts, tidy_graph
+from .._ir.ir import Builder, Node
+from .._ir.rewriter import rewrite
+from .._ir.structure import Structure
 from .._ops.activations import Clamp, Relu6
 from .._ops.conv import Conv
 from .._ops.elementwise import Maximum
 from .._ops.joining import Pad
-from .._ops.operator import CLAMPS, Operator
 from .._ops.quantization import Requantize
 from .._ops.resize import DepthToSpace
 from .._ops.shape import Reshape, Transpose
-from .._qparams import QParams
-from ..tflite._lower import RUNTIMES
 from ._limits import MAX_STRIDE
 from ._output import TARGET
 from ._placement import Report, check_arguments, placement, rounds_otherwise
@@ -45,45 +45,32 @@ def legalize(graph: Graph, accelerator: str = "ethos-u55-128") -> tuple[Graph, R
     """
     check_arguments("legalize", graph, accelerator)
     structure, constants = parts(graph)
-    rewriter = _Rewriter(structure)
-    rewriter.builder.constants.update(constants)
-    for node in structure.nodes:
-        rewriter.rewrite(node)
-    outputs = [rewriter.renamed.get(index, index) for index in structure.outputs]
+    rewritten = rewrite(structure, _Rule(structure), constants)
     # Callers know the outputs by name, whichever node now gives them.
-    names = {new: structure.tensors[old].name for old, new in zip(structure.outputs, outputs) if old != new}
-    builder = rewriter.builder
-    builder.nodes = [dataclasses.replace(node, name=names.get(node.output, node.name)) for node in builder.nodes]
-    rewritten, kept = parts(finish(builder, structure.inputs, outputs, structure.target, structure.output_tree))
-    legal = Graph(dataclasses.replace(rewritten, signature=structure.signature), kept)
-    if not any(rounds_otherwise(legal, node) for node in legal.nodes) and legal.target.name in RUNTIMES:
+    names = {new: structure.tensors[old].name for old, new in zip(structure.outputs, rewritten.outputs) if old != new}
+    named = rewrite(rewritten, lambda _, node: dataclasses.replace(node, name=names.get(node.output, node.name)))
+    legal = tidy_graph(named, constants)
+    if not any(rounds_otherwise(legal, node) for node in legal.nodes) and legal.target._runtime is not None:
         legal = legal.with_target(TARGET)
     return legal, placement(legal, accelerator)
 
 
-class _Rewriter:
+class _Rule:
     def __init__(self, structure: Structure) -> None:
-        self.structure, self.builder = structure, Builder()
-        self.builder.tensors = list(structure.tensors)
-        # For each result of the old graph, the tensor that stands for it.
-        self.renamed: dict[int, int] = {}
+        self.structure = structure
         # The new tensors that only one node reads, and that are no output.
         self.private: set[int] = set()
 
-    def rewrite(self, node: Node) -> None:
-        self.node = node
-        inputs = [self.renamed.get(index, index) for index in node.inputs]
+    def __call__(self, builder: Builder, node: Node) -> Node | list[int]:
+        self.builder, self.node = builder, node
         out = self.structure.tensors[node.output].qparams
-        y = None if out is None else self.replacement(node.op, inputs, out)
-        if y is None:
-            y = node.output
-            self.builder.nodes.append(dataclasses.replace(node, inputs=tuple(inputs)))
-            self.builder.producers[y] = self.builder.nodes[-1]
-        self.renamed[node.output] = y
+        replacement = None if out is None else self.replacement(node.op, [*node.inputs], out)
+        y = node.output if replacement is None else replacement
         if len(self.structure.consumers[node.output]) != 1 or node.output in self.structure.outputs:
             self.private.discard(y)
-        elif y not in inputs:
+        elif y not in node.inputs:
             self.private.add(y)
+        return node if replacement is None else [y]
 
     def replacement(self, op: Operator, inputs: list[int], out: QParams) -> int | None:
         x = self.builder.tensors[inputs[0]]

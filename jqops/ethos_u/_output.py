@@ -13,13 +13,13 @@ import numpy as np
 from .. import layouts
 from .._arithmetic.staging import is_traced
 from .._arithmetic.tables import every_code, take_by_code
+from .._arrays.qarray import QArray, assemble
+from .._arrays.qparams import QParams
+from .._core.apply import apply
+from .._core.operator import EIGHT_BIT, Codes, Context, Operand, Operator
 from .._ops.activations import clip
-from .._ops.apply import apply
 from .._ops.lookup import Interpolation, Lookup, lookup
-from .._ops.operator import EIGHT_BIT, Codes, Context, Operand, Operator
 from .._ops.sigmoid import sigmoid, tanh
-from .._qarray import QArray, assemble
-from .._qparams import QParams
 from .._targets import Target, get_target
 
 TARGET = get_target("ethos_u")

@@ -9,13 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from .._graph.graph import Graph
-from .._graph.ir import Node
-from .._graph.mapped import Mapped
+from .._ir.ir import Node
 from .._ops.activations import Clamp, Relu, Relu6
-from .._targets import Formula, get_target
-from ..tflite._emit import describe
-from ..tflite._lower import lower
+from .._targets import DEFAULT_TARGET, Formula, get_target
 from ..tflite._model import Model
+from ..tflite._translate import describe, rewrite
 from ._failures import failures
 from ._limits import CLAMPS, ELEMENTWISE, TABLES, Operation, broken_limits, same_parameters
 from ._output import TARGET
@@ -105,29 +103,29 @@ def placement(graph: Graph, accelerator: str = "ethos-u55-128") -> Report:
     'the window is 9×9; the limit for a padded average is 8×8'
     """
     check_arguments("placement", graph, accelerator)
-    lowered = lower(graph)
-    steps = collections.defaultdict(list)
-    for step in _steps(describe(lowered)):
-        steps[lowered.origins[step.node]].append(step)
+    lowered = rewrite(graph)
+    verdicts = collections.defaultdict(list)
+    for verdict in _verdicts(describe(lowered)):
+        verdicts[lowered.origins[verdict.node]].append(verdict)
 
     nodes = []
     for node in graph.nodes:
-        own = steps[node.name]
-        on_cpu = [step for step in own if step.limits]
-        operations = tuple(step.block for step in own if step.block)
-        refusals = [lowered.refusals.get(node.name), *(step.failure for step in own)]
+        own = verdicts[node.name]
+        on_cpu = [verdict for verdict in own if verdict.limits]
+        operations = tuple(verdict.block for verdict in own if verdict.block)
+        refusals = [lowered.refusals.get(node.name), *(verdict.failure for verdict in own)]
         if any(refusals):
             device, reasons, operations, on_cpu = "unsupported", list(filter(None, refusals)), (), []
         elif on_cpu:
-            device, reasons = "cpu", [limit for step in on_cpu for limit in step.limits]
+            device, reasons = "cpu", [limit for verdict in on_cpu for limit in verdict.limits]
         elif operations:
             device, reasons = "npu", [f"runs as {' + '.join(operations)}"]
         else:
-            fused = any(step.fused for step in own)
+            fused = any(verdict.fused for verdict in own)
             device, reasons = "npu", ["fused into the operation before it" if fused else "needs no operation"]
-        if any(step.block or step.fused for step in own) and rounds_otherwise(graph, node):
+        if any(verdict.block or verdict.fused for verdict in own) and rounds_otherwise(graph, node):
             reasons.append(f"the NPU may round it otherwise than {node.target.name}: use graph.with_target('ethos_u')")
-        reason, codes = "; ".join(dict.fromkeys(reasons)), tuple(step.code for step in on_cpu)
+        reason, codes = "; ".join(dict.fromkeys(reasons)), tuple(verdict.code for verdict in on_cpu)
         nodes.append(Placement(node.name, node.op.name, device, reason, operations, codes))
     return Report(accelerator, tuple(nodes))
 
@@ -136,10 +134,8 @@ def rounds_otherwise(graph: Graph, node: Node) -> bool:
     """Whether the node's codes may change under the target "ethos_u"."""
     if node.target == TARGET or not node.op.rounds:
         return False
-    op = node.op
-    while isinstance(op, Mapped):
-        op = op.op
-    if node.target != get_target("tflite_micro") or op.name in (*TARGET._lacks, *_OWN_TABLES):
+    op = node.op.innermost
+    if node.target != get_target(DEFAULT_TARGET) or not op.runs_on(TARGET) or op.name in _OWN_TABLES:
         return True
     y, *operands = (graph.tensors[index] for index in (node.output, *node.inputs))
     formula = TARGET._formula("relu" if isinstance(op, Relu | Relu6) else op.name, y.dtype)
@@ -163,7 +159,7 @@ def check_arguments(who: str, graph: Graph, accelerator: str) -> None:
 
 
 @dataclasses.dataclass
-class _Step:
+class _Verdict:
     """What becomes of one operator of the file."""
 
     node: str
@@ -174,7 +170,7 @@ class _Step:
     fused: bool = False
 
 
-def _steps(model: Model) -> Iterator[_Step]:
+def _verdicts(model: Model) -> Iterator[_Verdict]:
     readers = collections.Counter(index for operator in model.operators for index in operator.inputs)
     readers.update(model.outputs)
     # The results of NPU operations whose activation stage is still free.
@@ -187,16 +183,16 @@ def _steps(model: Model) -> Iterator[_Step]:
             operator.code, inputs, y, operator.options, producers.get(source)
         )
         limits = list(broken_limits(op))
-        step = _Step(operator.node, op.code, limits, next(failures(op, on_npu=not limits), None))
+        verdict = _Verdict(operator.node, op.code, limits, next(failures(op, on_npu=not limits), None))
         if not limits:
-            step.fused = _is_activation(op) and source in open_ends and readers[source] == 1
-            if not step.fused and op.code != "RESHAPE":
-                step.block = _block(op)
-            if step.block in _BLOCKS.values() and not (
+            verdict.fused = _is_activation(op) and source in open_ends and readers[source] == 1
+            if not verdict.fused and op.code != "RESHAPE":
+                verdict.block = _block(op)
+            if verdict.block in _BLOCKS.values() and not (
                 op.code in (*CLAMPS, *TABLES) or op.options.get("fusedActivationFunction")
             ):
                 open_ends.add(operator.outputs[0])
-        yield step
+        yield verdict
 
 
 def _is_activation(op: Operation) -> bool:

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from .._arithmetic.fixed_point import Multiplier
+from .._core.operator import Context
 from .._graph.graph import Graph, parts
-from .._graph.ir import naming
+from .._ir.ir import naming
 from .._ops.bias import HIGH_SHIFT
 from .._ops.conv import Conv
 from .._ops.matmul import Dense
-from .._ops.operator import Context
 from .._ops.rescaling import product_ratio
 from ._output import TARGET
 

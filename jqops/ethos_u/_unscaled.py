@@ -14,9 +14,9 @@ from .._arithmetic.fixed_point import Multiplier, rescale
 from .._arithmetic.floats import INT32_MAX, unfused
 from .._arithmetic.staging import Value, is_traced
 from .._arithmetic.wide import Wide
-from .._ops.operator import Codes, Context, Operator, Shape
-from .._qarray import QArray
-from .._qparams import QParams
+from .._arrays.qarray import QArray
+from .._arrays.qparams import QParams
+from .._core.operator import Codes, Context, Operator, Shape
 
 
 @dataclasses.dataclass(frozen=True)

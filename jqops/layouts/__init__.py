@@ -1,7 +1,7 @@
 """Blocked memory layouts: Hexagon's, Ethos-U's, NCHWc, and your own."""
 
-from .._layout import Layout
-from .._packed import Packed
+from .._arrays.layout import Layout
+from .._arrays.packed import Packed
 from ._named import NAMES, get_layout
 from ._packing import from_data, pack, unpack
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .._layout import Layout
+from .._arrays.layout import Layout
 
 _LAYOUTS = {
     name: Layout(axes, index_map)

@@ -8,11 +8,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._layout import Blocking, Layout
-from .._ops.operator import as_operand
-from .._packed import Packed, holding, opaque, packed
-from .._qarray import QArray, assemble
-from .._qparams import QParams, check_fits
+from .._arrays.layout import Blocking, Layout
+from .._arrays.packed import Packed, holding, opaque, packed
+from .._arrays.qarray import QArray, assemble
+from .._arrays.qparams import QParams, check_fits
+from .._core.operator import as_operand
 from ._named import get_layout
 
 

@@ -1,6 +1,8 @@
 """Quantization-aware Flax NNX models."""
 
-from ._convert.rules import Rule
+from .._convert.accuracy import AccuracyWarning
+from .._convert.rules import Rule
+from ._checkpoints import restore
 from ._graph_model import from_graph
 from ._layers import (
     Add,
@@ -18,6 +20,7 @@ from ._quantized_model import QuantizedModel, quantize_model
 from ._ranges import Range
 
 __all__ = [
+    "AccuracyWarning",
     "Add",
     "AvgPool",
     "Conv",
@@ -32,5 +35,6 @@ __all__ = [
     "freeze_ranges",
     "from_graph",
     "quantize_model",
+    "restore",
     "set_target",
 ]

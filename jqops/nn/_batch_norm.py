@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from .._ops.operator import CLAMPS, activate
+from .._core.operator import CLAMPS, activate
 from ._folding import fold_batch_norm
 from ._ranges import Averaging, averaging_weight, update_average
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,17 +13,19 @@ from flax import nnx
 
 from .._arithmetic.floats import divide, round_half_away, to_int32, unfused
 from .._arithmetic.wide import saturating_add
+from .._arrays.qarray import QArray, assemble
+from .._arrays.qparams import QParams, aligned
+from .._arrays.sharding import automatically_sharded
+from .._core.operator import Operand
 from .._graph import run
+from .._graph.finite import finite
 from .._graph.graph import Graph, parts
-from .._graph.structure import Structure
+from .._ir.interpreter import run_nodes
+from .._ir.structure import Structure
 from .._ops.elementwise import Add, Multiply
 from .._ops.linear import Linear
-from .._ops.operator import Operand
 from .._ops.quantization import dequantize, quantize
 from .._ops.slicing import Gather
-from .._qarray import QArray, assemble
-from .._qparams import QParams, aligned
-from .._sharding import automatically_sharded
 
 
 def from_graph(graph: Graph) -> GraphModel:
@@ -70,7 +72,8 @@ class _Frozen:
         return (codes.astype(np.int64) - zero_point).astype(np.float32) * scale
 
     def quantized(self, index: int, weight: jax.Array) -> QArray:
-        qparams = self.qparams(index)
+        qparams, (name, role) = self.qparams(index), self.places[index]
+        weight = finite(weight, f"the {role} of {name!r}")
         if qparams.dtype != np.int32:
             return quantize(weight, qparams)
         # float32 cannot hold every int32, so only the change since the start is rounded.
@@ -94,6 +97,12 @@ class GraphModel(nnx.Module):
         for index, (name, role) in self._frozen.places.items():
             weights.setdefault(name, {})[role] = nnx.Param(jax.device_put(self._frozen.initial(index)))
         self.weights = nnx.data(weights)
+        self.input_names = tuple(tensor.name for tensor in graph.inputs)
+
+    @property
+    def file_source(self) -> Hashable:
+        """What the graph's file held besides, which `capture` passes on to the next one."""
+        return self._frozen.structure.source
 
     def __call__(self, *inputs: Any) -> Any:
         """The graph's results, dequantized, for whatever inputs the graph takes."""
@@ -137,7 +146,7 @@ def _results(frozen: _Frozen, weights: Mapping[int, jax.Array], inputs: Sequence
             index: run.entering(structure, structure.tensors[index], x, differentiable=True)
             for index, x in zip(structure.inputs, inputs)
         }
-        values = run.run_nodes(structure, structure.nodes, constants | entered)
+        values = run_nodes(structure, structure.nodes, constants | entered)
         return [dequantize(y) if isinstance(y := values[index], QArray) else y for index in structure.outputs]
 
     return run.at_any_batch_size(structure, nodes, inputs)

@@ -12,18 +12,19 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from .._graph.ir import naming
-from .._kernels.window import Padding, Sizes, pair
+from .._arrays.qarray import QArray
+from .._arrays.window import Padding, Sizes, pair
+from .._core.operator import check_activation
+from .._graph.finite import finite
+from .._ir.ir import naming
 from .._ops.bias import quantize_kernel
 from .._ops.conv import conv2d
 from .._ops.elementwise import add
 from .._ops.linear_call import Observed
 from .._ops.matmul import dense
-from .._ops.operator import check_activation
 from .._ops.pool import avg_pool2d, max_pool2d
 from .._ops.quantization import dequantize, quantize
 from .._ops.reduce import mean
-from .._qarray import QArray
 from .._targets import DEFAULT_TARGET, Target, TargetLike, get_target
 from ._batch_norm import FoldableBatchNorm
 from ._ranges import Range, RangeMode
@@ -62,7 +63,7 @@ class Quantize(_RangedLayer):
     """The first layer of a model: floats in, a QArray out.
 
     Args:
-        ranges: "moving", "learned" or "fixed", or a `Range` with options of your own.
+        ranges: "moving", "elastic", "learned" or "fixed", or a `Range` with options of your own.
         dtype: the type of the output codes, unless `ranges` is a `Range`.
 
     >>> import jax.numpy as jnp
@@ -121,6 +122,7 @@ class _LinearLayer(_RangedLayer):
                 return quantize(y, self.range.observe(y))  # rounds like the rescale that it stands in for
             if self.batch_norm is not None:
                 kernel, bias = self.batch_norm.fold(kernel)
+            kernel, bias = (finite(x, f"a weight of the layer with a kernel of {kernel.shape}") for x in (kernel, bias))
             weights = quantize_kernel(kernel, bits=self.weight_bits, bias=bias, input_qparams=x.qparams)
             out = Observed(self.range.observe) if self.range.observing else self.range.qparams
             return operator(x, weights, bias, out=out, activation=self.activation, target=self.target)
@@ -262,7 +264,7 @@ def set_target(model: nnx.Module, target: TargetLike) -> None:
 
 
 def freeze_batch_norm(model: nnx.Module) -> None:
-    """Stops the statistics of every BatchNorm in `Conv` and `Dense`, and folds it in train mode too.
+    """Stops the statistics of every BatchNorm, in `Conv`, `Dense` or a converted model, in train mode too.
 
     Its scale and bias go on training. Do this for the last part of training, so that the weights settle in
     the arithmetic that ships.

@@ -12,20 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx, traverse_util
 
-from .._graph.tuning import capturing
-from .._qparams import QParams
-from .._sharding import automatically_sharded
+from .._arrays.qparams import QParams
+from .._arrays.sharding import automatically_sharded
+from .._convert import accuracy, domains
+from .._convert import calibration as calibrating
+from .._convert.execution import Run
+from .._convert.program import Converter, Program
+from .._convert.rules import Rule
+from .._graph.finite import finite
+from .._ir.ir import naming
 from .._targets import DEFAULT_TARGET, Target, TargetLike, get_target
-from ._convert import calibration as calibrating
-from ._convert.execution import Run
-from ._convert.program import Converter, Program
-from ._convert.rules import Rule
-from ._convert.sources import open_model
 from ._linen import linen_view
-from ._ranges import Range, RangeMode
-
-# Raised when the paths or the meaning of a model's state change.
-CHECKPOINT_FORMAT = 1
+from ._ranges import MODES, Range, RangeMode, changing_state
+from ._sources import open_model
+from ._stamp import Stamp
 
 
 def quantize_model(
@@ -35,32 +35,36 @@ def quantize_model(
     rules: Sequence[Rule] = (),
     calibration: str = "minmax",
     percentile: float = 99.99,
-    ranges: RangeMode = "fixed",
+    ranges: RangeMode | None = None,
     target: TargetLike = DEFAULT_TARGET,
     call_kwargs: Mapping[str, Any] | None = None,
     rngs: nnx.Rngs | None = None,
+    check_accuracy: bool = True,
     progress: bool | None = None,
 ) -> QuantizedModel:
     """A quantization-aware copy of a float Flax model, in eval mode. The float model is not changed.
 
     Its forward pass is the target's integer arithmetic, and its gradients reach the float weights straight
-    through. BatchNorm keeps its running statistics; its scale and bias go on training.
+    through. In train mode its BatchNorms follow each batch, until `freeze_batch_norm`.
 
     Args:
         float_model: an NNX module, or a Linen module as `module.bind(variables)`.
         calibration_batches: inputs of the model, without labels: arrays, or tuples of its arguments. They are
-            read once, and not kept.
+            read once.
         rules: which layers get other widths than 8 bits, or stay in float.
         calibration: a range covers all values ("minmax"), leaves out the tails beyond `percentile`
             ("percentile"), or has the least squared error ("mse").
-        ranges: in train mode they stay "fixed", follow a "moving" average of the extremes, or are "learned".
+        ranges: what they do in train mode, as for `Range`: "elastic", "moving", "learned" or "fixed". By default
+            they are elastic after "minmax", and fixed after a calibration that clips on purpose.
         target: whose arithmetic to use.
         call_kwargs: keyword arguments for the model's `__call__`, such as {"train": False}.
         rngs: seeds dropout; by default `nnx.Rngs(0)`.
+        check_accuracy: whether to compare the results with the float model's, on some of the calibration batches.
         progress: whether to show a progress bar; by default, only on a terminal or in a notebook.
 
     Raises:
-        ValueError: for what cannot be converted, naming the layer and the line.
+        ValueError: for what cannot be converted, naming the layer and the line; and for results that the default
+            widths ruin. Other poor results are an `AccuracyWarning`.
 
     >>> import numpy as np, jqops as jq
     >>> from flax import nnx
@@ -72,16 +76,17 @@ def quantize_model(
     """
     if calibration not in calibrating.METHODS:
         raise ValueError(f"quantize_model: got calibration={calibration!r}. Choose one of {calibrating.METHODS}.")
-    if ranges not in ("fixed", "moving", "learned"):
-        raise ValueError(f"quantize_model: got ranges={ranges!r}. Choose 'fixed', 'moving' or 'learned'.")
+    ranges = ranges or ("elastic" if calibration == "minmax" else "fixed")
+    if ranges not in MODES:
+        raise ValueError(f"quantize_model: got ranges={ranges!r}. Choose one of {MODES}.")
     if not 50 < percentile <= 100:
         raise ValueError(f"quantize_model: got percentile={percentile!r}. Expected a number in (50, 100], like 99.99.")
     if not isinstance(rules, Sequence) or not all(isinstance(rule, Rule) for rule in rules):
         raise TypeError(f"quantize_model: got rules={rules!r}. Expected a list of nn.Rule.")
     source, variables = open_model(float_model, call_kwargs or {})
-    weights, target = [variable.get_value() for variable in variables], get_target(target)
+    weights, target = [variable.get_raw_value() for variable in variables], get_target(target)
     converter = Converter(source, weights, tuple(rules))
-    program, bounds = calibrating.calibrate(
+    bounds, samples = calibrating.calibrate(
         converter,
         weights,
         calibration_batches,
@@ -90,16 +95,20 @@ def quantize_model(
         percentile=percentile,
         progress=progress,
     )
-    if ranges != "moving" and (empty := [name for name, (low, high) in bounds.items() if low == high == 0]):
+    program = converter.first_program
+    if ranges in ("fixed", "learned") and (empty := [name for name, (low, high) in bounds.items() if low == high == 0]):
         warnings.warn(
             f"quantize_model: {empty[:4]} gave only zeros in calibration, as a zero-initialized layer does, and what "
-            "they learn will be clipped. To train them, pass ranges='moving'.",
+            "they learn will be clipped. To train them, pass ranges='elastic' or ranges='moving'.",
             stacklevel=2,
         )
     tracked = {name: Range(ranges, initial=bounds[name], dtype=step.dtype) for name, step in program.ranges.items()}
     stream = (rngs or nnx.Rngs(0))["dropout"].fork() if program.has_dropout else None
     model = QuantizedModel(converter, variables, tracked, stream, target)
     model.eval()
+    if check_accuracy:
+        qparams = {name: tracked.qparams for name, tracked in model.ranges.items()}
+        accuracy.check(samples, weights, qparams, target, rules)
     return model
 
 
@@ -119,66 +128,104 @@ class QuantizedModel(nnx.Module):
         rngs: nnx.RngStream | None,
         target: Target,
     ) -> None:
-        self._converter, self.target, self.deterministic = converter, target, False
+        self._converter, self.target, self.input_names = converter, target, tuple(converter.source.parameters)
+        self.deterministic = self.use_running_average = self.frozen_batch_norm = False
         self.weights = nnx.data(traverse_util.unflatten_dict(dict(zip(converter.source.paths, variables))))
         self.ranges, self.rngs = nnx.data(ranges), nnx.data(rngs)
-        self.checkpoint_format = nnx.Variable(jnp.array(CHECKPOINT_FORMAT, jnp.int32))
+        self.checkpoint_format = Stamp.of(converter.first_program.fingerprint, converter.fits_format_1)
+        self._stamp = self.checkpoint_format.own
 
+    @changing_state()
     def __call__(self, *inputs: Any, rngs: nnx.Rngs | None = None) -> Any:
         """The model's results for inputs of any shape that the float model takes.
 
-        In train mode, moving ranges take in this batch after it has run. `rngs` replaces the model's own.
+        In train mode, ranges take in this batch after it has run. `rngs` replaces the model's own.
         """
+        fits = self.checkpoint_format.fits(self._stamp)
         program, arrays = self._converter.prepare(inputs)
-        calibrating.check_same_ranges(program, self.ranges, arrays)
-        variables = traverse_util.flatten_dict(self.weights)
-        weights = [variables[path].get_value() for path in self._converter.source.paths]
+        if different := sorted(self.ranges.keys() ^ program.ranges.keys()):
+            raise ValueError(
+                f"QuantizedModel: its state has other ranges than its operators: see {different[:4]}. Open a stored "
+                "state with nn.restore."
+            )
+        domains.check_inputs(program, arrays)
+        by_path = traverse_util.flatten_dict(self.weights)
+        variables = [by_path[path] for path in self._converter.source.paths]
         stream = self.rngs if rngs is None or self.rngs is None else rngs["dropout"]
         stream = None if self.deterministic else stream
+        live = program.has_batch_norm and not (self.use_running_average or self.frozen_batch_norm)
         watched = frozenset(name for name, tracked in self.ranges.items() if tracked.observing)
-        if capturing.get() and (watched or stream is not None):
-            raise ValueError("capture: the model has dropout or moving ranges in train mode. Call model.eval() first.")
-        key = None if stream is None else stream()
-        qparams = {name: tracked.qparams for name, tracked in self.ranges.items()}
-        results, extremes = _forward(program, self.target, watched, weights, qparams, key, arrays)
+        self._check_trains(program, live)
+        qparams = {}
+        for name, tracked in self.ranges.items():
+            with naming(f"the range {name!r}"):
+                qparams[name] = tracked.qparams
+        weights, key = [x.get_raw_value() for x in variables], None if stream is None else stream()
+        results, (extremes, statistics) = _forward(
+            program, self.target, watched, live, weights, qparams, key, fits, arrays
+        )
         for name, bounds in extremes.items():
             self.ranges[name].observe(bounds)
-        return program.output_tree.unflatten(results)
+        for index, value in statistics.items():
+            variables[index].set_raw_value(value)
+        return program.trace.output_tree.unflatten(results)
 
-    def set_view(self, deterministic: bool | None = None) -> None:
+    def _check_trains(self, program: Program, live: bool) -> None:
+        if not self.deterministic and (obstacle := program.trace.dropout_obstacle):
+            raise ValueError(
+                f"QuantizedModel: {obstacle}, which a converted model cannot do. Write what is random with Dropout "
+                "layers, as stochastic depth is Dropout(rate, broadcast_dims=(1, 2, 3)); or, to train without "
+                "it and without any dropout, call model.train() and then model.set_attributes(deterministic=True)."
+            )
+        if live and (obstacle := program.trace.batch_norm_obstacle):
+            raise ValueError(f"QuantizedModel: {obstacle}, and cannot be live. Call nn.freeze_batch_norm(model).")
+
+    def set_view(self, deterministic: bool | None = None, use_running_average: bool | None = None) -> None:
         """Follows `nnx.view`.
 
         Args:
             deterministic: whether to leave dropout out.
+            use_running_average: whether to hold BatchNorm's statistics still.
         """
         if deterministic is not None:
             self.deterministic = deterministic
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
 
     def as_linen(self) -> tuple[linen.Module, dict[str, Any]]:
         """A Linen module and its variables, for a training loop that is written around `apply`.
 
         The module is called as `apply(variables, *inputs, train=False)`. A Linen model's collections keep
-        their paths. Ranges are in the collection "ranges", and dropout draws from the stream "dropout".
+        their paths. Ranges are in the collection "ranges", and dropout draws from the stream "dropout". In
+        training, ranges and BatchNorms follow the data if their collections are `mutable`.
         """
-        return linen_view(self, self._converter.source.has_collections)
+        return linen_view(self, getattr(self._converter.source, "has_collections", False))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _forward(
     program: Program,
     target: Target,
     watched: frozenset[str],
+    live: bool,
     weights: Sequence[jax.Array],
     ranges: Mapping[str, QParams],
     key: jax.Array | None,
+    sound: Any,
     inputs: Sequence[jax.Array],
-) -> tuple[list[jax.Array], dict[str, jax.Array]]:
+) -> tuple[list[jax.Array], tuple[dict[str, jax.Array], dict[int, jax.Array]]]:
+    """The results; the extremes of the watched ranges; and the new statistics, by the index of their weight."""
+
     def forward(inputs: Sequence[jax.Array], state: Any) -> Any:
-        weights, ranges, key = state
+        weights, ranges, key, sound = state
+        for name, qparams in ranges.items():
+            sound &= jnp.isfinite(finite(qparams.scale, f"the range {name!r}"))
         # The kernels do less when they know that a zero point is zero.
         ranges = {name: q.replace(zero_point=0) if q.dtype == np.int16 else q for name, q in ranges.items()}
-        run = Run(weights, inputs, target, ranges, watched, key)
+        run = Run(weights, inputs, target, ranges, watched, key, live, sound)
         run.execute(program.steps)
-        return [run.values[step] for step in program.results], calibrating.extremes_of(program, run)
+        writes = program.statistics if live else {}
+        statistics = {index: run.value(term).astype(weights[index].dtype) for index, term in writes.items()}
+        return [run.values[step] for step in program.results], (calibrating.extremes_of(program, run), statistics)
 
-    return automatically_sharded(forward, inputs, (weights, ranges, key))
+    return automatically_sharded(forward, inputs, (weights, ranges, key, sound))

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypeAlias
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import errors, nnx
 from jax.typing import DTypeLike
 
 from .._arithmetic.floats import unfused
 from .._arithmetic.staging import Value, array_module, is_traced, staged
-from .._graph.tuning import capturing
-from .._qparams import QParams
+from .._arrays.qparams import QParams
 
-RangeMode: TypeAlias = Literal["moving", "learned", "fixed"]
-_MODES = ("moving", "learned", "fixed")
+RangeMode: TypeAlias = Literal["moving", "elastic", "learned", "fixed"]
+MODES = get_args(RangeMode)
+# An elastic bound that a batch reaches less than half of keeps this much of itself.
+_ELASTIC_SHRINK = np.float32(0.8)
 _LEAST_GAIN = np.float32(1 / 64)
 
 
@@ -44,8 +47,9 @@ class Range(Averaging):
     """Tracks an activation's range in train mode, and holds it still in eval mode.
 
     Args:
-        mode: "moving" averages each batch's minimum and maximum. "fixed" keeps the first range it gets.
-            "learned" starts likewise, and then stretches the scale by its gradient.
+        mode: "moving" averages each batch's minimum and maximum. "elastic" widens at once for a batch that does
+            not fit, and narrows gradually while batches fill less than half of it. "fixed" keeps the first range it
+            gets. "learned" starts likewise, and then stretches the scale by its gradient.
         initial: (low, high) to start from, instead of the first batch.
         dtype: the type of the codes. int16 is symmetric, as devices want.
         bits: a narrower range of codes.
@@ -63,8 +67,8 @@ class Range(Averaging):
         momentum: float = 0.95,
     ) -> None:
         super().__init__()
-        if mode not in _MODES:
-            raise ValueError(f"Range: unknown mode {mode!r}. Choose 'moving', 'learned' or 'fixed'.")
+        if mode not in MODES:
+            raise ValueError(f"Range: unknown mode {mode!r}. Choose one of {MODES}.")
         if not 0 <= momentum <= 1:
             raise ValueError(f"Range: got momentum={momentum!r}. Expected a number from 0 to 1.")
         low, high = (0.0, 0.0) if initial is None else initial
@@ -75,7 +79,7 @@ class Range(Averaging):
         self.batches = RangeStat(jnp.array(initial is not None, jnp.float32))
         # Relative to the measured scale, so that one learning rate suits all layers and decay is harmless.
         self.stretch = nnx.Param(jnp.zeros((), jnp.float32)) if mode == "learned" else nnx.data(None)
-        self.measures = mode == "moving" or initial is None
+        self.measures = mode in ("moving", "elastic") or initial is None
 
     @property
     def observing(self) -> bool:
@@ -88,8 +92,10 @@ class Range(Averaging):
             values = jax.lax.stop_gradient(jnp.asarray(values, jnp.float32))
             batches = self.batches[...]
             weight = averaging_weight(batches, self.momentum) if self.mode == "moving" else batches == 0
-            bounds = (self.low, self.high), (values.min(), values.max())
-            update_average(*bounds, self.batches, jnp.asarray(weight, jnp.float32))
+            bounds = values.min(), values.max()
+            if self.mode == "elastic":
+                weight, bounds = jnp.ones(()), _elastic(self.low[...], self.high[...], *bounds)
+            update_average((self.low, self.high), bounds, self.batches, jnp.asarray(weight, jnp.float32))
         return self.qparams
 
     @property
@@ -109,10 +115,31 @@ class Range(Averaging):
         return qparams.replace(scale=unfused(qparams.scale * gain))
 
 
+def _elastic(low: jax.Array, high: jax.Array, least: jax.Array, most: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def extent(old: jax.Array, wanted: jax.Array) -> jax.Array:
+        return jnp.maximum(wanted, jnp.minimum(jnp.maximum(2 * wanted, _ELASTIC_SHRINK * old), old))
+
+    blank = (least == 0) & (most == 0)  # says nothing of the size of other batches
+    return jnp.where(blank, low, -extent(-low, -least)), jnp.where(blank, high, extent(high, most))
+
+
 def averaging_weight(batches: Value, momentum: float) -> jax.Array:
     return jnp.maximum(1 / (batches + 1), 1 - momentum)
 
 
+@contextlib.contextmanager
+def changing_state() -> Iterator[None]:
+    """Explains Flax's error for a change of state inside a trace that does not carry it."""
+    try:
+        yield
+    except errors.TraceContextError as error:
+        raise ValueError(
+            "the model is in train mode, where its state follows the data, and neither `capture` nor JAX's own "
+            "transformations can keep that state. Call model.eval() first; or, to train, use nnx.jit and nnx.grad."
+        ) from error
+
+
+@changing_state()
 def update_average(
     averages: tuple[nnx.Variable, ...],
     values: tuple[jax.Array, ...],
@@ -120,10 +147,8 @@ def update_average(
     weight: jax.Array,
 ) -> None:
     """Moves each average toward its value, unless any value is NaN or infinite."""
-    if capturing.get():
-        raise ValueError("cannot capture a model in train mode, whose statistics follow the data. Call model.eval().")
     finite = jnp.stack([jnp.isfinite(value).all() for value in values]).all()
     for average, value in zip(averages, values):
         old = average[...]
-        average[...] = jnp.where(finite, old + unfused(weight * (value - old)), old)
+        average[...] = jnp.where(finite, jnp.where(weight == 1, value, old + unfused(weight * (value - old))), old)
     batches[...] = batches[...] + finite.astype(jnp.float32)

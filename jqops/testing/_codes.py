@@ -8,7 +8,7 @@ import chex
 import jax
 import numpy as np
 
-from .._qarray import QArray
+from .._arrays.qarray import QArray
 
 _LISTED = 5
 

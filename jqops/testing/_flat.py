@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._qarray import QArray, assemble, real_values
-from .._qparams import QParams
+from .._arrays.qarray import QArray, assemble, real_values
+from .._arrays.qparams import QParams
 
 _real_values = jax.jit(real_values)
 

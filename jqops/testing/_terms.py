@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from .._graph.reader import evaluate_equation
+from .._util.walk import walk
 
 
 def terms_of(function: Callable[[list[Any]], Any], values: list[Any]) -> dict[str, jax.Array]:
@@ -18,22 +18,14 @@ def terms_of(function: Callable[[list[Any]], Any], values: list[Any]) -> dict[st
 
 
 def _terms(closed: Any, arguments: Sequence[Any], output: int) -> list[jax.Array]:
-    jaxpr = closed.jaxpr
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*closed.consts, *arguments)))
-    producers = {}
-
-    def get(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
-
-    for equation in jaxpr.eqns:
-        values.update(zip(equation.outvars, evaluate_equation(equation, [*map(get, equation.invars)])))
-        producers.update(dict.fromkeys(equation.outvars, equation))
+    jaxpr, get = closed.jaxpr, walk(closed, arguments)[1]
+    producers = {result: equation for equation in jaxpr.eqns for result in equation.outvars}
 
     def unsummed(atom: Any) -> list[jax.Array]:
         if isinstance(atom, core.Literal):
             return []
         if (equation := producers.get(atom)) is None:
-            return [values[atom]]
+            return [get(atom)]
         name, operands = equation.primitive.name, equation.invars
         if name == "jit":
             return _terms(equation.params["jaxpr"], [*map(get, operands)], equation.outvars.index(atom))
@@ -42,6 +34,6 @@ def _terms(closed: Any, arguments: Sequence[Any], output: int) -> list[jax.Array
         constant = [isinstance(operand, core.Literal) for operand in operands]
         if name in ("add", "sub", "neg") or (name == "mul" and any(constant)) or (name == "div" and constant[1]):
             return [term for operand in operands for term in unsummed(operand)]
-        return [values[atom]]
+        return [get(atom)]
 
     return unsummed(jaxpr.outvars[output])

@@ -12,21 +12,26 @@ from typing import Any
 
 import numpy as np
 
+from .._arithmetic.fixed_point import Rounding
+from .._arrays.qparams import QParams
 from .._graph.graph import Graph, finish, parts
 from .._ops.shape import Reshape
-from .._qparams import QParams
-from .._targets import DEFAULT_TARGET, TargetLike, get_target
-from . import _read_activations, _read_arithmetic, _read_integers, _read_movement
+from .._targets import DEFAULT_TARGET, Target, TargetLike, get_target
+from ._guards import without_guards
 from ._model import FileOperator, FileTensor, Model
-from ._reading import Reading, Tabulated, per_tensor
+from ._reader import Reader, Tabulated, per_tensor
+from ._runtimes import unlabelled
+from ._source import Source
 from ._unpack import MAX_FILE_BYTES, BadFile, unpack
+from .builtins import READ
+from .builtins.integers import ALWAYS, ON_CONSTANTS, read_integers
+from .builtins.tables import as_lookup
 
-READERS = _read_activations.READERS | _read_arithmetic.READERS | _read_movement.READERS
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _TAKE_FLOATS = {"QUANTIZE", "DEQUANTIZE", "SHAPE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE"}
 
 
-def load(path: str | os.PathLike[str], *, target: TargetLike | None = None) -> Graph:
+def load(path: str | os.PathLike[str], *, target: TargetLike | None = None, signature: str | None = None) -> Graph:
     """Reads an int8, 16x8 or legacy uint8 .tflite file as a graph that gives the same codes as `target`.
 
     Nodes are named after the tensors that they compute. Float inputs and outputs become the codes behind them;
@@ -34,25 +39,41 @@ def load(path: str | os.PathLike[str], *, target: TargetLike | None = None) -> G
 
     Args:
         path: a file of at most 1 GiB, with at most 65,536 tensors of at most 2^28 elements each, 2^32 in all.
-        target: by default "tflite_micro"; or "litert" for a legacy uint8 model, which Micro cannot run.
+        target: by default "tflite_micro", with single rounding if the file was saved for that; or "litert" for a
+            legacy uint8 model, which Micro cannot run.
+        signature: in a file with several subgraphs, the key of the one to read. By default it is the first, and
+            `save` then refuses to lose the others.
 
     Raises:
         ValueError: if the file is damaged, too large, not fully quantized, or has unsupported operators.
     """
+    chosen = None if target is None else get_target(target)
+    with opened(path, signature) as model:
+        _check_kind(model)
+        return _read(Reader(model, chosen or _default_target(model)))
+
+
+@contextlib.contextmanager
+def opened(path: str | os.PathLike[str], signature: str | None = None) -> Iterator[Model]:
+    """What a file holds. Its faults, also those found inside the block, are raised with its path."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"tflite.load: expected a path, got {type(path).__name__}. Pass the name of a .tflite file.")
-    chosen = None if target is None else get_target(target)
     with open(os.fspath(path), "rb") as file:
         size = os.fstat(file.fileno()).st_size
         content = file.read(size or 2**26) if size <= MAX_FILE_BYTES else None  # a pipe has no size
     try:
         if content is None:
             raise BadFile(f"the file is too large: {size} bytes, past the size limit of 1 GiB.")
-        model = unpack(content)
-        _check_kind(model)
-        return _read(Reading(model, chosen or get_target("litert" if _is_legacy(model) else DEFAULT_TARGET)))
+        yield without_guards(unpack(content, signature))
     except BadFile as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def _default_target(model: Model) -> Target:
+    saved_for = unlabelled(model.extras.description)[1]
+    if saved_for and saved_for.rounding is not Rounding.DOUBLE:
+        return saved_for
+    return get_target("litert" if _is_legacy(model) else DEFAULT_TARGET)
 
 
 def _operands(model: Model, operator: FileOperator) -> list[FileTensor]:
@@ -82,7 +103,7 @@ def _check_kind(model: Model) -> None:
         code, operands = operator.code, _operands(model, operator)
         constant = code == "SHAPE" or known.issuperset(index for index in operator.inputs if index >= 0)
         known.update(operator.outputs if constant else ())
-        if not (code in READERS or code in _read_integers.ALWAYS or (constant and code in _read_integers.ON_CONSTANTS)):
+        if not (code in READ or code in ALWAYS or (constant and code in ON_CONSTANTS)):
             unsupported[code] += 1
         weights = any(x.data is not None and x.dtype in ("int4", "int8", "uint8") for x in operands)
         hybrid |= weights and code == "DEQUANTIZE"
@@ -107,24 +128,24 @@ def _listed(counts: collections.Counter[str]) -> str:
     return ", ".join(code if count == 1 else f"{code} ({count} times)" for code, count in sorted(counts.items()))
 
 
-def _read(reading: Reading) -> Graph:
-    model, builder = reading.model, reading.builder
+def _read(reader: Reader) -> Graph:
+    model, builder = reader.model, reader.builder
     if not model.outputs or len(set(model.inputs)) < len(model.inputs):
         raise BadFile("the file is corrupt: the model has no outputs, or lists an input twice.")
     names: dict[int, str] = {}
     with _blaming("an input"):
-        inputs = [_input(reading, index) for index in model.inputs]
+        inputs = [_input(reader, index) for index in model.inputs]
     for at, operator in enumerate(model.operators):
         results = " ".join(repr(model.tensors[index].name) for index in operator.outputs[:1])
         with _blaming(f"operator {at}, {operator.code} {results}"):
-            names |= _operator(reading, operator)
+            names |= _operator(reader, operator)
     with _blaming("an output"):
-        outputs = _outputs(reading, inputs)
+        outputs = _outputs(reader, inputs)
     # An operator that changes nothing leaves no node, but an output keeps its name.
     names |= {y: model.tensors[index].name for y, index in zip(outputs, model.outputs)}
     builder.nodes = [dataclasses.replace(node, name=names.get(node.output, node.name)) for node in builder.nodes]
-    structure, constants = parts(finish(builder, inputs, outputs, reading.target))
-    return Graph(dataclasses.replace(structure, signature=model.signature), constants)
+    structure, constants = parts(finish(builder, inputs, outputs, reader.target))
+    return Graph(dataclasses.replace(structure, source=Source.of(model)), constants)
 
 
 @contextlib.contextmanager
@@ -136,42 +157,42 @@ def _blaming(part: str) -> Iterator[None]:
         raise BadFile(f"{part}: {error}") from None
 
 
-def _operator(reading: Reading, operator: FileOperator) -> dict[int, str]:
+def _operator(reader: Reader, operator: FileOperator) -> dict[int, str]:
     """Reads one operator, and gives the file's names for the tensors that are its results."""
     if not operator.outputs:
         raise ValueError("it has no result. The file is corrupt.")
-    reading.operator, first_new = operator, len(reading.builder.tensors)
-    reading.name = reading.result.name
-    results: Any = _read_integers.read_integers(reading)
+    reader.operator, first_new = operator, len(reader.builder.tensors)
+    reader.name = reader.result.name
+    results: Any = read_integers(reader)
     if results is None:
-        if operator.code not in READERS:
+        if operator.code not in READ:
             raise ValueError("it is supported only on plain integers.")
-        results = READERS[operator.code](reading)
+        results = READ[operator.code](reader)
     results = results if isinstance(results, list) else [results]
-    if len(results) != len(operator.outputs) or any(index in reading.values for index in operator.outputs):
+    if len(results) != len(operator.outputs) or any(index in reader.values for index in operator.outputs):
         raise ValueError("its results do not fit it, or are computed twice. The file is corrupt.")
     names = {}
     for index, result in zip(operator.outputs, results):
-        reading.values[index] = y = _as_declared(reading, result, reading.model.tensors[index])
+        reader.values[index] = y = _as_declared(reader, result, reader.model.tensors[index])
         if not isinstance(y, Tabulated) and y >= first_new:
-            names[y] = reading.model.tensors[index].name
+            names[y] = reader.model.tensors[index].name
     return names
 
 
-def _outputs(reading: Reading, inputs: list[int]) -> list[int]:
-    model, outputs, seen = reading.model, [], set(inputs)
-    reading.operator = FileOperator("", model.outputs, ())
+def _outputs(reader: Reader, inputs: list[int]) -> list[int]:
+    model, outputs, seen = reader.model, [], set(inputs)
+    reader.operator = FileOperator("", model.outputs, ())
     for position, index in enumerate(model.outputs):
-        y, reading.name = reading.operand(position), model.tensors[index].name
+        y, reader.name = reader.operand(position), model.tensors[index].name
         if y in seen and index not in model.inputs:  # a copy, so that each keeps its name
-            y = reading.add(Reshape.to(reading.shape(y)), [y])
+            y = reader.add(Reshape.to(reader.shape(y)), [y])
         seen.add(y)
         outputs.append(y)
     return outputs
 
 
-def _input(reading: Reading, index: int) -> int:
-    tensor = reading.model.tensors[index]
+def _input(reader: Reader, index: int) -> int:
+    tensor = reader.model.tensors[index]
     dtype = "int32" if tensor.dtype == "int64" else tensor.dtype
     if dtype not in ("int8", "uint8", "int16", "int32", "float32") or min(tensor.shape, default=1) < 1:
         raise ValueError(
@@ -181,22 +202,22 @@ def _input(reading: Reading, index: int) -> int:
     qparams = per_tensor(tensor)
     if qparams is None and np.dtype(dtype).itemsize <= 2:
         qparams = QParams(1.0, 0, dtype)
-    reading.values[index] = x = reading.builder.tensor(tensor.name, tensor.shape, dtype, qparams)
+    reader.values[index] = x = reader.builder.tensor(tensor.name, tensor.shape, dtype, qparams)
     return x
 
 
-def _as_declared(reading: Reading, y: int | Tabulated, declared: FileTensor) -> int | Tabulated:
+def _as_declared(reader: Reader, y: int | Tabulated, declared: FileTensor) -> int | Tabulated:
     """Checks a result against the file, whose shape holds where only the rank differs."""
     if isinstance(y, Tabulated):
         if (out := per_tensor(declared)) is None:
             return y
-        y = _read_activations.as_lookup(reading, y, out)
+        y = as_lookup(reader, y, out)
 
-    tensor, shape = reading.builder.tensors[y], declared.shape
+    tensor, shape = reader.builder.tensors[y], declared.shape
     if tensor.qparams is not None and tensor.dtype.name != declared.dtype:
         raise ValueError(f"it gives {tensor.dtype}, but the file declares {declared.dtype}. The file is corrupt.")
     if math.prod(shape) == math.prod(tensor.shape) and min(shape, default=0) >= 0:
-        return reading.reshaped(y, shape)
+        return reader.reshaped(y, shape)
     if shape and min(shape) > 0:  # an absent or open shape is left to the runtime
         raise ValueError(f"it gives shape {tensor.shape}, but the file declares {shape}. The file is corrupt.")
     return y

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import io
+import zipfile
 from typing import Any
 
 import numpy as np
 
 from ._model import FileOperator, FileTensor, Model
 from ._schema import import_schema
-from ._versions import BUILTINS, version
 
 BUFFER_ALIGNMENT = 16
 
@@ -22,19 +23,22 @@ def pack(model: Model) -> bytes:
             builder.Prep(BUFFER_ALIGNMENT, len(self.data))
             return super().Pack(builder)
 
-    buffers, tensors = [schema.BufferT()], []
-    for tensor in model.tensors:
-        tensors.append(_tensor(schema, tensor))
-        if tensor.data is not None:
-            tensors[-1].buffer = len(buffers)
-            buffers.append(AlignedBuffer(data=np.frombuffer(tensor.data.tobytes(), np.uint8)))
+    # Buffer 0 stands for no data. Equal data is stored once, whatever shapes and scales it comes with.
+    stored: dict[bytes, int] = {b"": 0}
+    tensors, extras = [_tensor(schema, tensor) for tensor in model.tensors], model.extras
+    for table, tensor in zip(tensors, model.tensors):
+        table.buffer = 0 if tensor.data is None else stored.setdefault(tensor.data.tobytes(), len(stored))
+    metadata = [
+        schema.MetadataT(name=name, buffer=stored.setdefault(data, len(stored))) for name, data in extras.metadata
+    ]
+    buffers = [AlignedBuffer(data=np.frombuffer(data, np.uint8)) if data else schema.BufferT() for data in stored]
 
     opcodes: dict[tuple[str, int], int] = {}
     operators = [
-        _operator(schema, operator, opcodes.setdefault((operator.code, version(model, operator)), len(opcodes)))
+        _operator(schema, operator, opcodes.setdefault((operator.code, operator.version), len(opcodes)))
         for operator in model.operators
     ]
-    table = schema.ModelT(version=3, description=model.description, buffers=buffers, operatorCodes=[])
+    table = schema.ModelT(version=3, description=extras.description, buffers=buffers, operatorCodes=[])
     for code, needed in opcodes:
         number = getattr(schema.BuiltinOperator, code)
         table.operatorCodes.append(
@@ -43,20 +47,29 @@ def pack(model: Model) -> bytes:
     table.subgraphs = [
         schema.SubGraphT(tensors=tensors, inputs=model.inputs, outputs=model.outputs, operators=operators, name="main")
     ]
-    if signature := model.signature:
+    table.metadata, table.signatureDefs = metadata or None, []
+    for key, *sides in extras.signatures:
         inputs, outputs = (
-            [schema.TensorMapT(name=name, tensorIndex=index) for name, index in zip(names, indices)]
-            for names, indices in ((signature.inputs, model.inputs), (signature.outputs, model.outputs))
+            [schema.TensorMapT(name=name, tensorIndex=indices[position]) for name, position in side]
+            for side, indices in zip(sides, (model.inputs, model.outputs))
         )
-        table.signatureDefs = [schema.SignatureDefT(inputs=inputs, outputs=outputs, signatureKey=signature.key)]
+        table.signatureDefs.append(schema.SignatureDefT(inputs=inputs, outputs=outputs, signatureKey=key))
     builder = flatbuffers.Builder()
     builder.Finish(table.Pack(builder), b"TFL3")
-    return bytes(builder.Output())
+    content = io.BytesIO(builder.Output())
+    if extras.files:
+        content.seek(0, io.SEEK_END)
+        with zipfile.ZipFile(content, "w") as archive:
+            for name, data in extras.files:  # stored, as the Task Library needs, and without today's date
+                archive.writestr(zipfile.ZipInfo(name), data)
+    return content.getvalue()
 
 
 def _tensor(schema: Any, tensor: FileTensor) -> Any:
     table = schema.TensorT(shape=list(tensor.shape), name=tensor.name, hasRank=True)
     table.type = getattr(schema.TensorType, tensor.dtype.upper())
+    if tensor.open_axes:
+        table.shapeSignature = [-1 if axis in tensor.open_axes else size for axis, size in enumerate(tensor.shape)]
     if tensor.scale is not None:
         table.quantization = schema.QuantizationParametersT(
             scale=np.asarray(tensor.scale, np.float32),
@@ -68,7 +81,7 @@ def _tensor(schema: Any, tensor: FileTensor) -> Any:
 
 def _operator(schema: Any, operator: FileOperator, opcode: int) -> Any:
     table = schema.OperatorT(opcodeIndex=opcode, inputs=operator.inputs, outputs=operator.outputs)
-    if name := BUILTINS[operator.code].options:
+    if name := operator.options_table:
         table.builtinOptionsType = getattr(schema.BuiltinOptions, f"{name}Options")
         table.builtinOptions = getattr(schema, f"{name}OptionsT")(**operator.options)
     return table

@@ -1,16 +1,18 @@
-"""`save`: lower, describe, pack, write."""
+"""`save`: rewrite, describe, pack, write."""
 
 from __future__ import annotations
 
+import itertools
 import os
 
-from .._files import write_atomically
 from .._graph.graph import Graph, parts
-from .._graph.structure import Structure
-from ._emit import describe
-from ._lower import lower
+from .._ir.structure import Structure
+from .._util.files import write_atomically
 from ._model import Model, Signature
 from ._pack import pack
+from ._runtimes import labelled
+from ._source import Source
+from ._translate import describe, rewrite
 
 _MOST_LISTED = 8
 
@@ -19,8 +21,9 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Writes `graph` as an all-integer .tflite file that gives the same codes on the graph's target.
 
     The file has the graph's declared batch size (see `Graph.with_batch_size`), its tensor names, and a
-    signature. Where TFLite lacks a feature, several operators stand in for one node; nothing falls back to
-    float. If writing fails, an older file at `path` stays whole.
+    signature; a loaded graph also keeps its file's metadata. Where TFLite lacks a feature, or one of its builds
+    gets it wrong, several operators stand in for one node; nothing falls back to float. If writing fails, an
+    older file at `path` stays whole.
 
     Raises:
         ValueError: naming each node that TFLite cannot compute exactly, and what to change.
@@ -30,27 +33,32 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
             f"tflite.save: expected a jq.Graph and then a path, got a {type(graph).__name__}. Freeze a model with "
             "jq.capture(model, example_input) first."
         )
-    lowered = lower(graph)
-    if lowered.refusals:
+    structure = parts(graph)[0]
+    if source := structure.source if isinstance(structure.source, Source) else None:
+        source.check(graph)
+    rewritten = rewrite(graph)
+    if rewritten.refusals:
         operators = {node.name: node.op.name for node in graph.nodes}
-        lines = [f"node {name!r} ({operators[name]}): {reason}" for name, reason in lowered.refusals.items()]
+        lines = [f"node {name!r} ({operators[name]}): {reason}" for name, reason in rewritten.refusals.items()]
         if len(lines) > _MOST_LISTED:
             lines[_MOST_LISTED:] = [f"and {len(lines) - _MOST_LISTED} more nodes."]
         raise ValueError("\n  ".join(["tflite.save: TFLite cannot compute this graph exactly.", *lines]))
-    model = describe(lowered)
-    model.signature = _signature(parts(graph)[0], model)
-    model.description = f"jqops, for target {graph.target.name}"
+    model = describe(rewritten, open_batch=source is not None and source.has_open_batch)
+    if source:
+        source.restore(model)
+    model.extras = model.extras._replace(
+        description=labelled(model.extras.description, graph.target),
+        signatures=model.extras.signatures or (_signature(structure, model),),
+    )
     write_atomically(path, pack(model))
 
 
 def _signature(structure: Structure, model: Model) -> Signature:
-    """A loaded file's own; else the tensors' names, or for outputs the keys of the dict that holds them."""
-    if structure.signature is not None:
-        return Signature(*structure.signature)
+    """The tensors' names, or for outputs the keys of the dict that holds them."""
     inputs, outputs = ([model.tensors[at].name for at in side] for side in (model.inputs, model.outputs))
     result = structure.output_tree.unflatten(range(len(outputs)))
     if isinstance(result, dict):
         for key, position in result.items():
             if isinstance(position, int) and str(key) not in outputs:
                 outputs[position] = str(key)
-    return Signature("serving_default", tuple(inputs), tuple(outputs))
+    return Signature("serving_default", *(tuple(zip(names, itertools.count())) for names in (inputs, outputs)))

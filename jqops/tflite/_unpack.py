@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import io
 import math
 import struct
+import zipfile
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ._model import FileOperator, FileTensor, Model, Signature
+from ._model import Extras, FileOperator, FileTensor, Model, Signature
 from ._schema import import_schema
 
 MAX_FILE_BYTES = 2**30
@@ -17,6 +20,7 @@ MAX_TENSOR_ELEMENTS = 2**28
 MAX_TOTAL_ELEMENTS = 2**32
 MAX_TABLE_ENTRIES = 2**16  # tensors, operators or buffers
 MAX_RANK = 8
+MAX_UNZIPPED_BYTES = 2**26  # beyond the size of the file
 _STORED_TYPES = {"int4", "int8", "uint8", "int16", "int32", "int64", "float32"}
 
 
@@ -24,7 +28,8 @@ class BadFile(ValueError):
     """A fault in a file that has been recognized."""
 
 
-def unpack(content: bytes) -> Model:
+def unpack(content: bytes, signature: str | None = None) -> Model:
+    """The subgraph of a signature, or else the first."""
     if not content:
         raise BadFile("the file is empty. Copy or download it again.")
     if content.startswith(b"version https://git-lfs"):
@@ -37,7 +42,7 @@ def unpack(content: bytes) -> Model:
         )
     schema = import_schema()
     try:
-        return _Unpacker(schema, content).model()
+        return _Unpacker(schema, content).model(signature)
     except BadFile:
         raise
     except (struct.error, ValueError, TypeError, IndexError, OverflowError) as error:
@@ -68,16 +73,20 @@ class _Unpacker:
         self.allowance = 4 * len(content) + 2**20
         self.elements = 0
 
-    def model(self) -> Model:
+    def model(self, key: str | None) -> Model:
         root = self.root
         if root.Version() != 3:
             raise BadFile(f"the file is corrupt, or its schema version is {root.Version()}. Expected 3.")
         codes = [self.code(table) for table in self.tables(root, "OperatorCodes")]
         buffers = [self.buffer(table) for table in self.tables(root, "Buffers")]
-        self.text(root.Description())
+        description = self.text(root.Description())
         if not root.SubgraphsLength():
             raise BadFile("the file holds no graph. Export the model again.")
-        graph = root.Subgraphs(0)
+        signatures = [(self.text(table.SignatureKey()), table) for table in self.tables(root, "SignatureDefs")]
+        if key is not None and key not in (keys := [name for name, _ in signatures]):
+            raise BadFile(f"it has no signature {key!r}. Choose one of {keys[:16]}, or leave `signature` out.")
+        chosen = 0 if key is None else dict(signatures)[key].SubgraphIndex()
+        graph = _pick(self.tables(root, "Subgraphs"), chosen, "a signature", "subgraph")
         tensors = [self.tensor(at, table, buffers) for at, table in enumerate(self.tables(graph, "Tensors"))]
         operators = []
         for at, table in enumerate(self.tables(graph, "Operators")):
@@ -88,7 +97,17 @@ class _Unpacker:
             operators.append(FileOperator(code, inputs, outputs, self.options(table)))
         inputs = self.indices(graph.InputsAsNumpy(), len(tensors), "the list of inputs")
         outputs = self.indices(graph.OutputsAsNumpy(), len(tensors), "the list of outputs")
-        return Model(tensors, operators, inputs, outputs, self.signature(inputs, outputs))
+        own, others = [], []
+        for name, table in signatures:
+            if table.SubgraphIndex() == chosen and (found := self.signature(name, table, inputs, outputs)):
+                own.append(found)
+            elif key is None:
+                others.append(name)
+        metadata = tuple(self.metadata(table, buffers) for table in self.tables(root, "Metadata"))
+        # It describes the first subgraph's inputs and outputs.
+        metadata = tuple(entry for entry in metadata if not (chosen and entry[0] == "TFLITE_METADATA"))
+        extras = Extras(description, tuple(own), metadata, self.files(), tuple(others))
+        return Model(tensors, operators, inputs, outputs, extras)
 
     def tables(self, parent: Any, field: str) -> list[Any]:
         if (count := getattr(parent, f"{field}Length")()) > MAX_TABLE_ENTRIES:
@@ -138,6 +157,8 @@ class _Unpacker:
             raise BadFile(f"{who} has {len(shape)} axes, past the limit of {MAX_RANK}.")
         dtype = self.type_names.get(table.Type(), f"type {table.Type()}").lower()
         tensor = FileTensor(name, tuple(shape.tolist()), dtype)
+        if len(signature := self.vector(table.ShapeSignatureAsNumpy())) == len(shape):
+            tensor.open_axes = tuple(np.flatnonzero(signature < 0).tolist())
         self.elements += check_size(who, tensor.shape)
         if self.elements > MAX_TOTAL_ELEMENTS:
             raise BadFile(f"the model is too large: its tensors pass the size limit of {MAX_TOTAL_ELEMENTS} elements.")
@@ -161,17 +182,38 @@ class _Unpacker:
         self.spend(sum(len(value) for value in fields.values() if hasattr(value, "__len__")))
         return fields
 
-    def signature(self, inputs: tuple[int, ...], outputs: tuple[int, ...]) -> Signature | None:
-        """The first signature that names every input and output of the graph."""
-        for table in self.tables(self.root, "SignatureDefs")[:16]:
-            ins, outs = (
-                {entry.TensorIndex(): self.text(entry.Name()) for entry in self.tables(table, side)}
-                for side in ("Inputs", "Outputs")
-            )
-            if table.SubgraphIndex() == 0 and set(inputs) <= set(ins) and set(outputs) <= set(outs):
-                key = self.text(table.SignatureKey())
-                return Signature(key, tuple(ins[at] for at in inputs), tuple(outs[at] for at in outputs))
-        return None
+    def signature(self, key: str, table: Any, inputs: Sequence[int], outputs: Sequence[int]) -> Signature | None:
+        """None if it names a tensor that is no input or output."""
+        sides = []
+        for side, indices in (("Inputs", inputs), ("Outputs", outputs)):
+            entries = [(self.text(entry.Name()), entry.TensorIndex()) for entry in self.tables(table, side)]
+            self.spend(4 * len(entries) + len(indices))
+            positions = {index: position for position, index in enumerate(indices)}
+            if any(index not in positions for _, index in entries):
+                return None
+            sides.append(tuple((name, positions[index]) for name, index in entries))
+        return Signature(key, *sides)
+
+    def metadata(self, table: Any, buffers: list[np.ndarray | None]) -> tuple[str, bytes]:
+        name = self.text(table.Name())
+        return name, self.vector(_pick(buffers, table.Buffer(), f"metadata {name[:200]!r}", "buffer")).tobytes()
+
+    def files(self) -> tuple[tuple[str, bytes], ...]:
+        """Labels and vocabularies, which make the model a zip archive as well."""
+        try:
+            archive = zipfile.ZipFile(io.BytesIO(self.content))
+        except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError):
+            return ()
+        entries = archive.infolist()
+        if (size := sum(entry.file_size for entry in entries)) > len(self.content) + MAX_UNZIPPED_BYTES:
+            raise BadFile(f"the files zipped onto it are too large: {size} bytes, past the size limit of 64 MiB.")
+        try:
+            if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries):
+                raise NotImplementedError("they are neither stored nor deflated")
+            # Without a size, `read` would inflate all that there is, whatever the archive declares.
+            return tuple((entry.filename, archive.open(entry).read(entry.file_size)) for entry in entries)
+        except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+            raise BadFile(f"the files zipped onto it cannot be read: {error}. Copy or export it again.") from None
 
 
 def _pick(items: Sequence[Any], index: int, who: str, kind: str) -> Any:

@@ -1,0 +1,1 @@
+"""Quantized arrays: their parameters, layouts, windows and sharding."""

@@ -1,0 +1,40 @@
+"""The primitives of the arithmetic that a CPU computes better in its own way."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ..._arithmetic.floats import divide_p
+from ..._arithmetic.staging import materialize_p
+from ..._arithmetic.wide import multiply_high_by_limbs, multiply_high_p
+from ..._util.deferred import Platform, lower_by
+
+
+def _multiply_high(platform: Platform, a: jax.Array, b: jax.Array) -> jax.Array:
+    # jax 0.10 cannot partition a program that holds `mulhi`, and it has been tried on CPUs alone.
+    return (lax.mulhi if platform.is_one_cpu else multiply_high_by_limbs)(*jnp.broadcast_arrays(a, b))
+
+
+def _divide(_: Platform, x: jax.Array, y: jax.Array) -> jax.Array:
+    # XLA multiplies by the reciprocal of a constant or broadcast divisor, so make it depend on x.
+    x, y = jnp.broadcast_arrays(x, y)
+    x = lax.optimization_barrier(x)
+    return x / jnp.where(jnp.isnan(x), np.float32(1), y)
+
+
+@jax.jit
+def _fence(*arrays: jax.Array) -> Any:
+    # Nothing fuses across a loop, and one that never runs copies nothing.
+    def body(state: Any) -> Any:
+        return np.False_, tuple(x + x for x in state[1])
+
+    return lax.while_loop(lambda state: state[0], body, (lax.optimization_barrier(np.False_), arrays))[1]
+
+
+lower_by(multiply_high_p, _multiply_high, cpu=True)
+lower_by(divide_p, _divide, cpu=True)
+if jax.__version_info__ < (0, 12):  # whose CPU back end drops barriers ahead of fusion
+    lower_by(materialize_p, lambda _, *arrays: _fence(*arrays), cpu=True)

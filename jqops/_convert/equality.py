@@ -1,0 +1,86 @@
+"""The first check of a conversion: with nothing rounded, the steps compute what the float model does."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._arrays.sharding import automatically_sharded
+from .._targets import Target
+from .execution import Run
+from .program import Program
+from .terms import evaluate
+from .tracing import Source, keeps_state
+
+# Half the error of one healthy 8-bit layer, and far above that of summing floats in another order.
+_TOLERANCE = 0.005
+
+
+def departure(actual: Any, expected: Any) -> jax.Array:
+    """The root mean square difference over that of `expected`, wherever that is finite; for indices, the share."""
+    if not jnp.issubdtype(expected.dtype, jnp.floating):
+        return jnp.mean(actual != expected, dtype=jnp.float32)
+    actual, expected = (jnp.where(jnp.isfinite(expected), x, 0).astype(jnp.float32) for x in (actual, expected))
+    size = jnp.maximum(jnp.abs(expected).max(initial=0), np.float32(1e-6))
+    squares = [jnp.sum(jnp.square(x / size)) for x in (actual - expected, expected)]
+    return jnp.sqrt(squares[0] / jnp.maximum(squares[1], 1))
+
+
+@functools.lru_cache(maxsize=8)
+def tolerance(program: Program) -> float:
+    """Larger for a model in 16-bit floats, whose own rounding the steps leave out."""
+    types = {term.dtype for term in program.trace.terms if term.is_float}
+    return max(_TOLERANCE, *(16 * float(jnp.finfo(dtype).eps) for dtype in (np.float32, *types)))
+
+
+def explain(program: Program, target: Target, weights: Sequence[Any], inputs: Sequence[Any], batch: int) -> None:
+    """Raises for the first step that departs by itself. If none does, the model only amplifies float rounding."""
+    judged = [step for step in program.steps if step.term is not None and step.op != "input"]
+
+    def departures(inputs: Any, weights: Any) -> tuple[list[Any], list[jax.Array]]:
+        run, found = Run(weights, inputs, target), []
+        with jax.default_matmul_precision("highest"):
+            wanted = [*program.trace.results, *(step.term for step in judged if step.term)]
+            values, expected = evaluate(wanted, weights, inputs), program.reference(weights, inputs)
+            for step in program.steps:
+                run.execute([step])
+                if step.term is not None and step.op != "input":
+                    found.append(departure(run.values[step], values[step.term]))
+                    run.values[step] = values[step.term].astype(run.values[step].dtype)
+        found += [departure(run.values[step], y) for step, y in zip(program.results, expected)]
+        return [], found
+
+    found = jax.device_get(jax.jit(lambda *given: automatically_sharded(departures, *given)[1])(inputs, weights))
+    for step, error in zip([*judged, *program.results], found):
+        if not error <= tolerance(program):
+            name = step.name.removesuffix("/dequantize")
+            what = (
+                f"{name!r}, which on calibration batch {batch} is {error:.3g} off the float model before any rounding"
+            )
+            hint = "Join its masks with & before applying them" if "softmax" in step.op else "Write it another way"
+            raise step.origin.unsupported(what, hint)
+
+
+def check_stateless(source: Source, program: Program, weights: Sequence[Any]) -> None:
+    """Refuses a model that goes on changing a variable, as a counter does and a normalized kernel does not."""
+    if not (writes := program.trace.writes) or all(term.op == "running" for term in writes.values()):
+        return
+
+    def after_call(weights: Sequence[Any]) -> list[Any]:
+        values = evaluate([*writes.values()], weights)
+        return [values[writes[at]].astype(x.dtype) if at in writes else x for at, x in enumerate(weights)]
+
+    @jax.jit
+    def changes(weights: Sequence[Any]) -> list[jax.Array]:
+        once = after_call(weights)
+        twice = after_call(once)
+        return [departure(twice[at], once[at]) for at in writes]
+
+    for (index, term), change in zip(writes.items(), jax.device_get(changes(weights))):
+        if not change <= 1e-5:
+            raise keeps_state(source, index, term.origin)

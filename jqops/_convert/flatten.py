@@ -1,0 +1,170 @@
+"""A jaxpr as one flat graph of terms."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._util.walk import CALLS, body_of, reordering, unrolled, walk
+from . import marks, patterns
+from .expansions import expansion
+from .origins import Origin, in_jax
+from .terms import ELEMENTWISE, RESHAPES, Term, literal
+
+_IDENTITIES = {"copy", "copy_p", "name", "sharding_constraint", "reshard", "device_put", "optimization_barrier"}
+_LONGEST_UNROLLED_SCAN = 128
+_DEFINITION = re.compile(r"(\S*) at (.*)")
+
+
+class Flattener:
+    """Inlines calls, unrolls scans, and reads the marks."""
+
+    def __init__(self, stays_float: Callable[[Origin], bool]) -> None:
+        self._stays_float = stays_float
+        # The marks of the BatchNorm being read, whose input is marked last.
+        self._statistics: dict[tuple[str, float], Term] = {}
+
+    def read(self, body: Any, arguments: Sequence[Term], outer: Origin) -> list[Term]:
+        def visit(equation: Any, inputs: list[Term]) -> list[Term]:
+            origin, source = outer, equation.source_info
+            if not outer.call:  # JAX's own functions are traced once, so they remember their first caller
+                origin = marks.scoped(outer, str(source.name_stack))
+                origin = dataclasses.replace(origin, tracebacks=(source.traceback, *outer.tracebacks))
+            results = self._equation(equation, inputs, origin)
+            return [*map(_with_dropout, results)] if origin.dropout else results
+
+        return walk(body, arguments, visit, _constant)[0]
+
+    def traced(self, function: Callable[..., Any], inputs: Sequence[Term], origin: Origin) -> list[Term]:
+        types = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)
+        return self.read(jax.make_jaxpr(function)(*types), inputs, origin)
+
+    def _equation(self, equation: Any, inputs: list[Term], origin: Origin) -> list[Term]:
+        name, params = equation.primitive.name, equation.params
+        if name in CALLS:
+            return self._call(equation, inputs, origin)
+        if name == "scan" and 0 < params["length"] <= _LONGEST_UNROLLED_SCAN:
+            return self._scan(equation, inputs, origin)
+        if name == "name" and (mark := marks.read(params["name"])):
+            return [self._mark(*mark, inputs[0], origin)]
+        if order := reordering(equation):
+            # Everything later takes reshapes and broadcasts to keep the order of the axes.
+            shape, axes = equation.outvars[0].aval.shape, sorted(params.get("broadcast_dimensions", ()))
+            rest = (lambda x: jax.lax.broadcast_in_dim(x, shape, axes)) if axes else (lambda x: x.reshape(shape))
+            return self.traced(lambda x: rest(x.transpose(order)), inputs, origin)
+        if name in _IDENTITIES or (equation.outvars and _changes_nothing(name, inputs, equation.outvars[0].aval)):
+            return inputs
+        terms = _terms(equation, inputs, origin)
+        if terms and terms[0].varies and not self._stays_float(origin) and (simpler := expansion(terms[0])):
+            return self.traced(simpler, inputs, origin)
+        return terms
+
+    def _call(self, equation: Any, inputs: list[Term], origin: Origin) -> list[Term]:
+        body = body_of(equation)
+        found = _DEFINITION.match(getattr(body, "jaxpr", body).debug_info.func_src_info or "")
+        function = found[1].lstrip("_") if found and in_jax(found[2]) else ""
+        results = self.read(body, inputs, dataclasses.replace(origin, call=origin.call or function))
+        if function == "resize" and results[0].varies and not self._stays_float(origin):
+            return [patterns.resize(inputs[0], results[0])]
+        if equation.primitive.name.startswith("custom_") and not _is_plain_derivative(equation, function, origin):
+            return [*map(_guided, results, _terms(equation, inputs, origin))]
+        return results
+
+    def _mark(self, kind: str, numbers: list[float], x: Term, origin: Origin) -> Term:
+        params: dict[str, Any]
+        if kind == "dropout":
+            return _dropout(x, numbers[0], [*map(int, numbers[1:])], origin)
+        if kind == "measured":
+            params = {"axes": tuple(int(axis) % x.ndim for axis in numbers), "marks": self._statistics}
+            self._statistics = {}
+            return _identity(kind, x, params, origin) if x.varies else x
+        self._statistics[kind, numbers[0]] = _identity(kind, x, {"momentum": numbers[-1]}, origin)
+        return self._statistics[kind, numbers[0]]
+
+    def _scan(self, equation: Any, inputs: list[Term], origin: Origin) -> list[Term]:
+        def row(x: Term, index: int) -> Term:
+            return self.traced(lambda x: x[index], [x], origin)[0]
+
+        carry, rows = unrolled(equation, inputs, lambda given: self.read(body_of(equation), given, origin), row)
+        return carry + [self.traced(lambda *ys: jnp.stack(ys), ys, origin)[0] for ys in rows]
+
+
+def _constant(value: Any, aval: Any) -> Term:
+    if jnp.issubdtype(aval.dtype, jax.dtypes.extended):  # a key, which NumPy cannot hold
+        return Term("literal", (), aval.shape, aval.dtype, {"value": value})
+    return literal(value, aval.dtype)
+
+
+def _terms(equation: Any, inputs: list[Term], origin: Origin) -> list[Term]:
+    primitive = equation.primitive
+    # A program is traced once, and then runs under any mesh or none.
+    params = {key: None if key in ("sharding", "out_sharding") else value for key, value in equation.params.items()}
+    # Conversions among float types are dropped.
+    dtypes = [atom.aval.dtype for atom in equation.invars]
+    if primitive.name in ELEMENTWISE | RESHAPES and any(x.learned for x in inputs) > any(x.varies for x in inputs):
+        # XLA may skip a rounding to bfloat16 in one program and not in another, which would change a code.
+        dtypes = [np.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype for dtype in dtypes]
+
+    def compute(position: int, *values: Any) -> Any:
+        # Not `evaluate_equation`, which would bring back the equation's shardings and its context.
+        typed = [x if x.dtype == dtype else x.astype(dtype) for x, dtype in zip(values, dtypes)]
+        results = primitive.bind(*typed, **primitive.get_bind_params(params))
+        return results[position] if primitive.multiple_results else results
+
+    return [
+        Term(primitive.name, tuple(inputs), y.aval.shape, y.aval.dtype, {**params, "position": at},
+             functools.partial(compute, at), origin)
+        for at, y in enumerate(equation.outvars)
+    ]  # fmt: skip
+
+
+def _identity(op: str, x: Term, params: dict[str, Any], origin: Origin) -> Term:
+    return Term(op, (x,), x.shape, x.dtype, params, lambda x: x, origin)
+
+
+def _dropout(x: Term, rate: float, shared_axes: Sequence[int], origin: Origin) -> Term:
+    params = {"rate": rate, "shared_axes": tuple(axis % x.ndim for axis in shared_axes)}
+    return _identity("dropout", x, params, origin)
+
+
+def _with_dropout(term: Term) -> Term:
+    """`term`, with a dropout after it if it is the weights of an attention layer that has one."""
+    if term.op != "div" or term.origin.dropout is None or not patterns.softmax(term):
+        return term
+    rate, shared = term.origin.dropout
+    return _dropout(term, rate, range(term.ndim - 2) if shared else (), term.origin)
+
+
+def _is_plain_derivative(equation: Any, function: str, origin: Origin) -> bool:
+    """Whether the rule is one that JAX has for precision, and not one that a user gave to a function of JAX's."""
+    own = bool(origin.call) or function.startswith("logaddexp") or (bool(function) and not hasattr(jnp, function))
+    return equation.primitive.name == "custom_jvp_call" and own
+
+
+def _guided(inlined: Term, call: Term) -> Term:
+    """The values of `inlined`, with the gradient of the whole `call`."""
+    if not (call.is_float and (inlined.varies or inlined.learned)):
+        return inlined
+    if not call.varies:
+        return call
+    if not inlined.varies:
+        raise call.origin.unsupported("a custom gradient that passes from the model's inputs to a constant")
+    operands = inlined, *call.inputs
+    return Term("guided", operands, call.shape, call.dtype, {}, lambda _, *xs: call.compute(*xs), call.origin)
+
+
+def _changes_nothing(name: str, inputs: Sequence[Term], result: Any) -> bool:
+    if name != "convert_element_type":
+        return name == "broadcast_in_dim" and inputs[0].shape == result.shape
+    old, new = inputs[0].dtype, result.dtype
+    if old == new or (inputs[0].is_float and jnp.issubdtype(new, jnp.floating)):
+        return True
+    signed = jnp.issubdtype(old, jnp.signedinteger) and jnp.issubdtype(new, jnp.signedinteger)
+    return inputs[0].varies and signed and new.itemsize >= min(old.itemsize, 4)

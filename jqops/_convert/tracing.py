@@ -1,0 +1,178 @@
+"""A float model as terms, with what it does in training: its dropouts, its BatchNorms, and nothing else."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._graph.capture import input_names
+from .flatten import Flattener
+from .marks import MARKS
+from .origins import Origin
+from .terms import Term, in_order
+
+
+class Source(abc.ABC):
+    """A float model as a function of its weights, which it does not hold."""
+
+    # Where each weight was in the model.
+    paths: list[tuple[Any, ...]]
+    # The paths that rules can select.
+    layers: set[str]
+    # What the model calls its positional arguments.
+    parameters: list[str]
+
+    @abc.abstractmethod
+    def call(self, weights: Sequence[Any], inputs: Sequence[Any], mode: Hashable) -> tuple[Any, list[Any]]:
+        """The results, and the weights after the call.
+
+        With None for a mode it runs as in inference, and marks every dropout and BatchNorm. With one of
+        `training_modes` it runs as in training, but only marks those that are then active, instead of running them.
+        """
+
+    @abc.abstractmethod
+    def training_modes(self) -> Iterator[Hashable]:
+        """How the model is put into training, if it can be; then other ways that may do so."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Trace:
+    results: list[Term]
+    output_tree: Any
+    # What a call stores, by the index of the weight.
+    writes: dict[int, Term]
+    # What keeps it from training with dropout on, and with BatchNorm live.
+    dropout_obstacle: str | None = None
+    batch_norm_obstacle: str | None = None
+
+    @property
+    def terms(self) -> list[Term]:
+        return in_order([*self.results, *self.writes.values()], lambda term: term.inputs)
+
+    @property
+    def mark_count(self) -> int:
+        return sum(term.op in MARKS for term in self.terms)
+
+
+def trace(
+    source: Source, weights: Sequence[Any], tree: Any, types: Sequence[Any], stays_float: Callable[[Origin], bool]
+) -> Trace:
+    def traced(mode: Hashable) -> Trace:
+        def model(weights: Any, inputs: Any) -> Any:
+            return source.call(weights, tree.unflatten(inputs), mode)
+
+        jaxpr, (shapes, _) = jax.make_jaxpr(model, return_shape=True)(weights, types)
+        stored = [Term("weight", (), x.shape, x.dtype, {"index": at}) for at, x in enumerate(weights)]
+        terms = Flattener(stays_float).read(jaxpr, stored + _inputs(source, tree, types), Origin())
+        count = len(terms) - len(stored)
+        writes = {at: new for at, (old, new) in enumerate(zip(stored, terms[count:])) if new is not old}
+        return Trace(terms[:count], jax.tree.structure(shapes), writes)
+
+    try:
+        inference = traced(None)
+    except (TypeError, ValueError) as error:
+        if not str(error).startswith("quantize_model"):
+            given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in types)
+            error.add_note(
+                f"quantize_model: the float model raised this on the arrays ({given}). A batch holds its positional "
+                "arguments, without labels, and calibration takes a list of batches. Pass flags in call_kwargs."
+            )
+        raise
+    _check_inference(source, inference)
+    best = None
+    for mode in source.training_modes():
+        if best is not None and best.mark_count >= inference.mark_count:
+            break
+        try:
+            training = traced(mode)
+            difference = _difference(source, inference, training)
+        except Exception as error:  # whatever the model raises in a mode that the user may never ask for
+            difference = f"the float model fails in training mode, with {error!r:.300}"
+        if best is None and difference:
+            return _with_obstacles(inference, difference)
+        if best is None or (not difference and training.mark_count > best.mark_count):
+            best = training
+    return _with_obstacles(best or inference, None)
+
+
+def _inputs(source: Source, tree: Any, types: Sequence[Any]) -> list[Term]:
+    names, paths = (
+        input_names(source.parameters, len(tree.children())),
+        jax.tree.leaves_with_path(tree.unflatten(types)),
+    )
+    labels = [names[path[0].idx] + jax.tree_util.keystr(path[1:]) for path, _ in paths]
+    return [
+        Term("input", (), x.shape, x.dtype, {"index": at, "name": f"input_{at}" if at else "input", "label": label})
+        for at, (x, label) in enumerate(zip(types, labels))
+    ]
+
+
+def path_of(source: Source, index: int) -> str:
+    return "/".join(map(str, source.paths[index]))
+
+
+def keeps_state(source: Source, index: int, origin: Origin) -> ValueError:
+    return origin.error(
+        f"each call changes the variable {path_of(source, index)!r}, and a converted model keeps no state from one "
+        "call to the next. Take the state as an input, and return the new one as a result."
+    )
+
+
+def _check_inference(source: Source, inference: Trace) -> None:
+    for index, term in inference.writes.items():
+        if term.varies:
+            raise keeps_state(source, index, term.origin)
+    if not inference.results or not all(term.varies for term in inference.results):
+        shapes = inference.output_tree.unflatten([f"{term.dtype}{list(term.shape)}" for term in inference.results])
+        raise ValueError(
+            f"quantize_model: the model returns {shapes}, not all of which depends on its inputs. Return only "
+            "arrays that do."
+        )
+
+
+def _difference(source: Source, inference: Trace, training: Trace) -> str | None:
+    """What else the model does in training than run its dropouts and BatchNorms."""
+    known: dict[Hashable, int] = {}
+    numbers: dict[Term, int] = {}
+
+    def number(term: Term) -> None:
+        key = term.op, term.shape, _plain(term), *(numbers[x] for x in term.inputs)
+        numbers[term] = numbers[term.inputs[0]] if term.op in MARKS else known.setdefault(key, len(known))
+
+    for term in inference.terms:
+        number(term)
+    old = len(known)
+    for term in (terms := training.terms):
+        number(term)
+    new = [term for term in terms if numbers[term] >= old and term.varies]
+    if random := next((term for term in new if term.op == "random_bits"), None):
+        return f"{random.origin} draws random numbers of its own in training"
+    for index, term in training.writes.items():
+        if index not in inference.writes or numbers[term] != numbers[inference.writes[index]]:
+            return f"{term.origin} changes the variable {path_of(source, index)!r} in training"
+    if [numbers[term] for term in training.results] != [numbers[term] for term in inference.results]:
+        return f"{new[0].origin if new else 'the model'} computes something else in training"
+    return None
+
+
+def _plain(term: Term) -> Hashable:
+    """Those of its parameters that are the same from one trace to the next."""
+    if term.op == "literal":
+        return hash(term.value.tobytes()) if isinstance(term.value, np.ndarray) else None
+    return repr([value for value in term.params.values() if isinstance(value, int | float | tuple | jnp.dtype)])
+
+
+def _with_obstacles(traced: Trace, difference: str | None) -> Trace:
+    unmeasurable = None
+    for term in traced.terms:
+        if term.op == "measured":
+            features = tuple(term.shape[axis] for axis in sorted(term.params["axes"]))
+            if not features or features != term.params["marks"]["statistic", 0].shape:
+                unmeasurable = f"the BatchNorm in {term.origin} has a mask, or statistics for each index of a vmap"
+    return dataclasses.replace(traced, dropout_obstacle=difference, batch_norm_obstacle=unmeasurable)

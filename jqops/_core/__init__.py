@@ -1,0 +1,1 @@
+"""What an operator is, and how one is applied and differentiated."""

@@ -1,0 +1,1 @@
+"""The intermediate representation that captured, converted and loaded models share."""

@@ -1,0 +1,116 @@
+"""The interpreter, and the loop, whose body it runs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._arrays.qarray import QArray, assemble, carrier_of, new_carrier
+from .._core.apply import apply
+from .._core.operator import Codes, Context, Operand, Operator
+from .._util.deferred import Platform
+from .ir import Builder, Node, Tensor, naming
+from .structure import Structure
+
+
+def run_nodes(
+    structure: Structure, nodes: Sequence[Node], known: Mapping[int, Operand], platform: Platform | None = None
+) -> dict[int, Operand]:
+    """The `known` tensors, and the results of `nodes` on them."""
+    values = dict(known)
+    for node in nodes:
+        operands = [values[index] for index in node.inputs]
+        with naming(node.name), jax.named_scope(node.name):
+            if isinstance(node.op, Loop):
+                values.update(zip(node.outputs, node.op.run(operands, platform)))
+                continue
+            out, how = structure.tensors[node.output].qparams, node.implementation
+            values[node.output] = apply(
+                node.op, *operands, out=out, target=node.target, implementation=how, platform=platform
+            )
+    return values
+
+
+def step(
+    structure: Structure, state: Sequence[Operand], inputs: Sequence[Operand], platform: Platform | None = None
+) -> tuple[list[Operand], list[Operand]]:
+    """The new state and the outputs, for a structure whose constants are among its inputs."""
+    known = dict(zip((*(each.read for each in structure.state), *structure.inputs), (*state, *inputs), strict=True))
+    values = run_nodes(structure, structure.nodes, known, platform)
+    return [values[each.written] for each in structure.state], [values[index] for index in structure.outputs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop(Operator):
+    """Steps a body along axis 1, which is time.
+
+    Its operands are the body's first state and then the body's inputs, of which the first `sequences` have a time
+    axis. Its results are the last state and then the body's outputs, each with a time axis.
+    """
+
+    body: Structure
+    sequences: int
+    name = "loop"
+    rounds = False
+
+    def add_to(self, builder: Builder, name: str, inputs: Sequence[int]) -> tuple[int, ...]:
+        """Checks and adds the loop as a node, and gives the indices of its results."""
+        body, given = self.body, [builder.tensors[index] for index in inputs]
+        state = [body.tensors[each.read] for each in body.state]
+        length = given[len(state)].shape[1]
+
+        def in_time(index: int) -> Tensor:
+            tensor = body.tensors[index]
+            return dataclasses.replace(tensor, shape=(tensor.shape[0], length, *tensor.shape[1:]))
+
+        read = [in_time(index) if at < self.sequences else body.tensors[index] for at, index in enumerate(body.inputs)]
+        written = [body.tensors[each.written] for each in body.state]
+        for actual, expected in zip((*given, *written), (*state, *read, *state), strict=True):
+            if dataclasses.replace(actual, name=expected.name) != expected:
+                raise ValueError(f"{name}: expected {expected}, got {actual}. Requantize or reshape it.")
+        results = (*state, *map(in_time, body.outputs))
+        outputs = tuple(builder.tensor(name, y.shape, y.dtype, y.qparams) for y in results)
+        builder.append(Node(name, self, tuple(inputs), outputs, body.target))
+        return outputs
+
+    def run(self, operands: Sequence[Operand], platform: Platform | None) -> list[Operand]:
+        body, count = self.body, len(self.body.state)
+        state, shared = [each.read for each in body.state], operands[count + self.sequences :]
+
+        def holding(indices: Sequence[int], data: Sequence[Any]) -> list[Operand]:
+            return [as_operand_of(body.tensors[index], part) for index, part in zip(indices, data)]
+
+        def carried(x: Operand) -> Any:
+            # A scan's carry keeps one type, so the state has a carrier whether or not a gradient reaches it.
+            return (x.codes, new_carrier(x.codes)) if isinstance(x, QArray) and carrier_of(x) is None else data_of(x)
+
+        def one(before: Sequence[Any], frame: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+            after, outputs = step(body, holding(state, before), [*holding(body.inputs, frame), *shared], platform)
+            return [*map(carried, after)], [*map(data_of, outputs)]
+
+        def swapped(data: Any) -> Any:
+            return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), data)
+
+        frames = swapped([*map(data_of, operands[count : count + self.sequences])])
+        last, outputs = jax.lax.scan(one, [*map(carried, operands[:count])], frames)
+        return holding((*state, *body.outputs), (*last, *swapped(outputs)))
+
+    def meaning(self, *operands: Any) -> jax.Array:
+        raise self.error("it has several results, and only the interpreter runs it.")
+
+    def integer(self, context: Context, *operands: Any) -> Codes:
+        return Codes(self.meaning(*operands))
+
+
+def data_of(x: Operand) -> Any:
+    """An operand without its parameters, which then stay concrete across a `jit` or a loop."""
+    return (x.codes, carrier_of(x)) if isinstance(x, QArray) else x
+
+
+def as_operand_of(tensor: Tensor, data: Any) -> Operand:
+    """The reverse of `data_of`."""
+    return data if tensor.qparams is None else assemble(data[0], tensor.qparams, data[1])

@@ -1,1 +1,0 @@
-"""Exact integer accumulation, and the float products that gradients go through."""

@@ -1,1 +1,0 @@
-"""Tiled kernels for TPUs and NVIDIA GPUs. Imported only when one is asked for."""

@@ -1,0 +1,145 @@
+"""The tensors and operators of a file, as they are written, and the view of one node that its writers get."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays.qparams import QParams
+from .._core.operator import Operator
+from .._graph.graph import Graph, parts
+from .._ir.ir import Node, Tensor
+from ._model import ACTIVATIONS, FileOperator, FileTensor, Model
+from ._runtimes import runtime_of
+
+
+class Builtin(NamedTuple):
+    code: str
+    # The schema's name for its options, less "Options".
+    options: str | None = None
+    # Versions by the type of the first operand, as TFLite's converter assigns them; other types have version 1.
+    int8: int = 2
+    int16: int = 1
+
+
+def fused(op: Operator) -> dict[str, Any]:
+    return {"fusedActivationFunction": ACTIVATIONS.index(op.activation)}
+
+
+class Writer:
+    """Tensors are indices into `tensors`; `position` counts the operands of the current node."""
+
+    node: Node
+
+    def __init__(self, graph: Graph, open_batch: bool) -> None:
+        # Whether LiteRT may resize the leading axis.
+        self.open_batch = open_batch
+        self.structure, self.constants = parts(graph)
+        self.runtime = runtime_of(graph.target)
+        self.tensors: list[FileTensor] = []
+        self.operators: list[FileOperator] = []
+        self._unnamed: list[FileTensor] = []
+        self._indices: dict[Hashable, int] = {}
+        self._inputs = tuple(map(self._tensor, self.structure.inputs))
+
+    @property
+    def x(self) -> Tensor:
+        return self.declared(0)
+
+    @property
+    def y(self) -> Tensor:
+        return self.structure.tensors[self.node.output]
+
+    def declared(self, position: int) -> Tensor:
+        return self.structure.tensors[self.node.inputs[position]]
+
+    def data(self, position: int) -> Any:
+        """The codes of an operand if it is a constant, else None."""
+        return self.constants.get(self.node.inputs[position])
+
+    def operand(self, position: int) -> int:
+        return self._tensor(self.node.inputs[position])
+
+    def operands(self) -> list[int]:
+        return [*map(self._tensor, self.node.inputs)]
+
+    def result(self) -> int:
+        return self._tensor(self.node.output)
+
+    def helper(self, role: str, shape: Sequence[int], dtype: Any, qparams: QParams | None = None) -> int:
+        """A computed tensor that the graph does not have."""
+        index = self._new(f"{self.node.name}/{role}", shape, dtype, qparams)
+        self._unnamed.append(self.tensors[index])
+        return index
+
+    def constant(self, role: str, data: Any, qparams: QParams | None = None) -> int:
+        data = data if isinstance(data, np.ndarray) else np.asarray(data, np.int32)
+        return self._constant(f"{self.node.name}/{role}", data, qparams)
+
+    def write(
+        self,
+        builtin: Builtin,
+        inputs: Sequence[int] | None = None,
+        output: int | None = None,
+        *,
+        version: int = 1,
+        **options: Any,
+    ) -> int:
+        """An operator, by default on the node's operands and result. `version` is the least that its options need."""
+        inputs = self.operands() if inputs is None else inputs
+        output = self.result() if output is None else output
+        version = max(version, {"int8": builtin.int8, "int16": builtin.int16}.get(self.tensors[inputs[0]].dtype, 1))
+        self.operators.append(
+            FileOperator(builtin.code, tuple(inputs), (output,), options, self.node.name, builtin.options, version)
+        )
+        return output
+
+    def step(self, builtin: Builtin, *inputs: int, shape: Sequence[int], dtype: Any = np.int32) -> int:
+        """An operator on plain integers."""
+        if (key := (builtin, inputs, dtype)) not in self._indices:
+            self._indices[key] = self.write(builtin, inputs, self.helper(builtin.code.lower(), shape, dtype))
+        return self._indices[key]
+
+    def model(self) -> Model:
+        structure = self.structure
+        outputs = tuple(map(self._tensor, structure.outputs))
+        # Constants and helpers give way to the names that the user knows.
+        taken = collections.Counter(structure.tensors[index].name for index in structure.inputs)
+        taken.update(node.name for node in structure.nodes)
+        for tensor in self._unnamed:
+            name = tensor.name
+            while taken[tensor.name]:
+                tensor.name = f"{name}_{taken[name]}"
+                taken[name] += 1
+            taken[tensor.name] += 1
+        return Model(self.tensors, self.operators, self._inputs, outputs)
+
+    def _tensor(self, index: int) -> int:
+        """The file's index for one of the graph's tensors."""
+        tensor = self.structure.tensors[index]
+        if index in self.constants:
+            return self._constant(tensor.name, np.asarray(self.constants[index]), tensor.qparams)
+        if index not in self._indices:
+            self._indices[index] = self._new(tensor.name, tensor.shape, tensor.dtype, tensor.qparams)
+        return self._indices[index]
+
+    def _constant(self, name: str, data: np.ndarray, qparams: QParams | None) -> int:
+        """Equal constants are one tensor, so that their scales are stored once too."""
+        if (key := (data.shape, data.dtype, data.tobytes(), qparams)) not in self._indices:
+            self._indices[key] = self._new(name, data.shape, data.dtype, qparams)
+            self.tensors[-1].data = data
+            self._unnamed.append(self.tensors[-1])
+        return self._indices[key]
+
+    def _new(self, name: str, shape: Sequence[int], dtype: Any, qparams: QParams | None) -> int:
+        tensor = FileTensor(name, tuple(shape), np.dtype(dtype).name)
+        if qparams is not None:
+            tensor.scale, tensor.zero_point = np.broadcast_arrays(
+                *map(np.atleast_1d, (qparams.scale, qparams.zero_point))
+            )
+            tensor.axis = 0 if qparams.axis is None else qparams.axis % len(shape)
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1

@@ -1,0 +1,31 @@
+"""What each family of builtins declares."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..._core.operator import Operator
+from .._reader import Reader
+from .._rewriter import Rewriter
+from .._writer import Builtin, Writer
+
+Read = Callable[[Reader], Any]
+Rewrite = Callable[[Rewriter, Any, Sequence[int], Any], int]
+Write = Callable[[Writer, Any], None]
+
+
+class Family(NamedTuple):
+    # By the builtin's name: adds its nodes to the graph, and gives its result, or a list of them.
+    read: Mapping[str, Read]
+    # By the operator's type: a rule that gives the same codes with nodes that TFLite has, and a writer for those.
+    save: Mapping[type, tuple[Rewrite, Write]]
+
+
+def bare(builtin: Builtin) -> Write:
+    """The writer for a builtin that takes the operands as they are, and no options."""
+
+    def write(writer: Writer, op: Operator) -> None:
+        writer.write(builtin)
+
+    return write

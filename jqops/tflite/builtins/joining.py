@@ -1,0 +1,116 @@
+"""Builtins that join tensors, or pad one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._arrays.qparams import QParams
+from ..._ops.joining import Concatenate, Pad
+from ..._ops.slicing import one_axis
+from .._reader import Reader, has_scale, per_tensor
+from .._rewriter import MAX_JOINED, UINT8, Inexpressible, Rewriter
+from .._unpack import check_size
+from .._writer import Builtin, Writer
+from .family import Family
+from .shapes import expanded
+from .slicing import sliced
+
+
+def read_concatenation(reader: Reader) -> int:
+    if reader.activation():
+        raise ValueError("it has a fused activation, which no TFLite runtime applies. Export it without.")
+    positions, out = range(max(len(reader.operator.inputs), 1)), per_tensor(reader.result)
+    # LiteRT rescales uint8, and Vela int8, where Micro refuses unlike scales. Wider codes are copied.
+    scaled = all(has_scale(reader.declared(position)) for position in positions)
+    rescales = scaled and out is not None and out.dtype.itemsize == 1
+    parts = [*map(reader.quantized if rescales else reader.copied, positions)]
+    axis = one_axis("axis", reader.option("axis"), len(reader.shape(parts[0])))
+    return reader.add(Concatenate(axis), parts, out if rescales else None)
+
+
+def read_pack(reader: Reader) -> int:
+    positions, axis = range(max(len(reader.operator.inputs), 1)), reader.option("axis")
+    parts = [expanded(reader, reader.copied(position), axis) for position in positions]
+    return reader.add(Concatenate(axis % len(reader.shape(parts[0]))), parts)
+
+
+def read_widths(reader: Reader, position: int, rank: int) -> list[tuple[int, int]]:
+    counts = reader.integers(position)
+    if len(counts) != 2 * rank or min(counts, default=0) < 0:
+        raise ValueError(f"it has paddings {counts[:16]}. Expected {rank} pairs of counts, none negative.")
+    return list(zip(counts[::2], counts[1::2]))
+
+
+def padded(reader: Reader, x: int, widths: Sequence[tuple[int, int]], value: float = 0.0) -> int:
+    check_size("its result", [size + sum(sides) for size, sides in zip(reader.shape(x), widths)])
+    return reader.add(Pad(tuple(widths), value), [x])
+
+
+def read_pad(reader: Reader) -> int:
+    x, value = reader.copied(0), 0.0
+    if reader.has(2):
+        if (fill := reader.known(2)) is None or fill.size != 1:
+            raise ValueError(f"its fill {reader.declared(2).name!r} must be one constant value.")
+        value, qparams = float(fill.item()), reader.qparams(x)
+        value = value if qparams is None else (value - int(qparams.zero_point)) * float(qparams.scale)
+    elif (qparams := reader.qparams(x)) and qparams.dtype.itemsize > 1 and not reader.runtime.pads_with_zero_point:
+        value = -int(qparams.zero_point) * float(qparams.scale)  # Micro fills these with code 0
+    return padded(reader, x, read_widths(reader, 1, len(reader.shape(x))), value + 0.0)
+
+
+def read_mirror_pad(reader: Reader) -> int:
+    x = reader.copied(0)
+    for axis, sides in enumerate(read_widths(reader, 1, len(reader.shape(x)))):
+        if max(sides) > (size := reader.shape(x)[axis]):
+            raise ValueError(f"it mirrors {max(sides)} values of an axis of {size}. Expected no more than the axis.")
+        if any(sides):
+            edge, whole = int(not reader.option("mode")), [slice(None)] * axis
+            before = sliced(reader, x, [*whole, slice(edge, edge + sides[0])])
+            after = sliced(reader, x, [*whole, slice(max(size - edge - sides[1], 0), size - edge)])
+            before, after = (sliced(reader, part, [*whole, slice(None, None, -1)]) for part in (before, after))
+            x = reader.add(Concatenate(axis), [part for part in (before, x, after) if reader.shape(part)[axis]])
+    return x
+
+
+def rewrite_concatenate(rewriter: Rewriter, op: Concatenate, inputs: Sequence[int], out: QParams | None) -> int:
+    parts = [x for x in inputs if rewriter.shape(x)[op.axis]]
+    if out is None:
+        return rewriter.joined(parts, op.axis)
+    if rewriter.is_legacy(parts, out):  # its kernel converts in float32
+        groups = [parts[at : at + MAX_JOINED] for at in range(0, len(parts), MAX_JOINED)]
+        return rewriter.joined([rewriter.add(op, group, out) for group in groups], op.axis)
+    if rewriter.runtime.uint8_kernels and out.dtype == UINT8 and UINT8 in map(rewriter.dtype, parts):
+        raise Inexpressible("LiteRT cannot join uint8 with other types. Requantize the others first.")
+    return rewriter.joined([rewriter.signed(rewriter.requantized(x, out)) for x in parts], op.axis)
+
+
+def rewrite_pad(rewriter: Rewriter, op: Pad, inputs: Sequence[int], out: Any) -> int:
+    return rewriter.padded(rewriter.signed(inputs[0]), op.widths, op.value)
+
+
+def write_concatenate(writer: Writer, op: Concatenate) -> None:
+    writer.write(Builtin("CONCATENATION", "Concatenation", int16=3), axis=op.axis)
+
+
+def write_pad(writer: Writer, op: Pad) -> None:
+    y, inputs = writer.y, [writer.operand(0), writer.constant("widths", op.widths)]
+    fill = op.value if y.qparams is None else op.fill(y.qparams)
+    # Micro's PAD knows of the zero point only in 8 bits.
+    if explicit := bool(op.value or (fill and y.dtype.itemsize > 1)):
+        inputs.append(writer.constant("value", np.asarray(fill).astype(y.dtype), y.qparams))
+    writer.write(Builtin("PADV2" if explicit else "PAD", int16=3), inputs)
+
+
+FAMILY = Family(
+    read={
+        "CONCATENATION": read_concatenation,
+        "MIRROR_PAD": read_mirror_pad,
+        "PACK": read_pack,
+        "PAD": read_pad,
+        "PADV2": read_pad,
+    },
+    save={Concatenate: (rewrite_concatenate, write_concatenate), Pad: (rewrite_pad, write_pad)},
+)

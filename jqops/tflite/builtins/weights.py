@@ -1,0 +1,205 @@
+"""What the builtins with a kernel and a bias share."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._arithmetic.floats import INT32_MAX
+from ..._arrays.qparams import QParams, aligned
+from ..._ops.bias import HIGH_SHIFT, WIDE_BIAS_LIMIT, accumulator_qparams, integer_bias
+from ..._ops.conv import Conv, ConvTranspose
+from ..._ops.elementwise import Subtract
+from ..._ops.linear import Linear
+from ..._ops.shape import Transpose
+from ..._ops.slicing import StridedSlice
+from .._model import SCHEMA_INT32
+from .._reader import Reader, kernel_qparams
+from .._rewriter import INT8, INT16, Inexpressible, Rewriter, with_fusable
+from .._writer import Writer
+from .shapes import TRANSPOSE
+
+
+def read_kernel(reader: Reader, axes: tuple[int, ...], flipped: bool = False) -> int:
+    """The second operand, with its axes in our order."""
+    tensor, data = reader.declared(1), reader.known(1)
+    if len(tensor.shape) != len(axes) or min(tensor.shape) < 1:
+        raise ValueError(
+            f"the weights {tensor.name!r} have shape {tensor.shape}. Expected {len(axes)} axes, none empty."
+        )
+    # Of the signed kernels, only the per-tensor FULLY_CONNECTED looks at the zero point.
+    heeded = tensor.dtype == "uint8" or (len(axes) == 2 and tensor.scale is not None and tensor.scale.size == 1)
+    qparams = kernel_qparams(tensor, tensor.shape[axes[-1]], heeded)
+    if data is not None:
+        data = data.transpose(axes)
+        return reader.constant(tensor.name, data[::-1, ::-1] if flipped else data, qparams)
+    if qparams.axis is not None:
+        raise ValueError(f"the weights {tensor.name!r} are per-channel and not constant, which is not supported.")
+    kernel = reader.reinterpreted(reader.quantized(1), qparams.replace(axis=None))
+    source = reader.builder.producers.get(kernel)
+    undoes = source and source.op == Transpose(tuple(np.argsort(axes).tolist()))
+    kernel = source.inputs[0] if source and undoes else reader.add(Transpose(axes), [kernel])
+    if flipped:
+        kernel = reader.add(StridedSlice.of(reader.shape(kernel), [slice(None, None, -1)] * 2), [kernel])
+    return kernel
+
+
+def read_linear(reader: Reader, op: Linear, x: int, kernel: int, bias_position: int) -> int:
+    out, sixteen = reader.out(), reader.qparams(x).dtype == np.int16
+    bias = reader.declared(bias_position) if reader.has(bias_position) else None
+    heeds_option = reader.runtime.transpose_conv_reads_bias_type or not isinstance(op, ConvTranspose)
+    narrow = bias.dtype == "int32" if bias else heeds_option and reader.option("quantizedBiasType") == SCHEMA_INT32
+    op = dataclasses.replace(op, activation=reader.activation(), accumulator_bits=64 if sixteen and not narrow else 32)
+    if sixteen and isinstance(op, Conv):
+        # These kernels take every zero point for 0.
+        x, out = reader.reinterpreted(x, reader.qparams(x).replace(zero_point=0)), out.replace(zero_point=0)
+        if op.activation and out != reader.out():
+            raise ValueError(f"its int16 result has {reader.out()} and an activation. Expected zero point 0.")
+    inputs = [x, kernel]
+    if bias:
+        # The kernels never read the bias's own scales, and converters have filled them in many ways.
+        qparams, codes = accumulator_qparams(reader.qparams(x), reader.qparams(kernel)), reader.known(bias_position)
+        types, channels = ("int16", "int32", "int64") if sixteen else ("int32",), reader.shape(kernel)[-1]
+        if bias.dtype not in types or math.prod(bias.shape) != channels:
+            raise ValueError(
+                f"the bias {bias.name!r} is {bias.dtype} of shape {bias.shape}. Expected {channels} values of "
+                f"{' or '.join(types)}."
+            )
+        if codes is None:
+            if bias.dtype != "int32" or qparams.axis is not None:
+                raise ValueError(f"the bias {bias.name!r} is not constant, which needs int32 and per-tensor weights.")
+            inputs.append(reader.reshaped(reader.reinterpreted(reader.quantized(bias_position), qparams), [channels]))
+        else:
+            if (largest := np.abs(codes.astype(np.float64)).max()) > WIDE_BIAS_LIMIT:
+                raise ValueError(f"the bias {bias.name!r} reaches {largest:.3g}, past the limit of 2^46.")
+            halves = integer_bias(codes.ravel(), qparams, wide=largest >= 2**31 and sixteen)
+            inputs += [reader.constant(bias.name, half.codes, half.qparams) for half in halves]
+    return reader.reinterpreted(reader.add(op, inputs, out), reader.out())
+
+
+def rewrite_linear(
+    place: Callable[[Rewriter, Any, int, list[int], QParams], int],
+    rewriter: Rewriter,
+    op: Linear,
+    inputs: Sequence[int],
+    out: QParams,
+) -> int:
+    """`place` gets an input and a result of one type, and a kernel and a bias that the runtime takes."""
+    x, kernel, *biases = inputs
+    if not rewriter.is_legacy([x, kernel], out):
+        if rewriter.dtype(kernel) == INT16:
+            raise Inexpressible("TFLite's weights have 8 bits, and this kernel is int16. Quantize it to int8.")
+        x, kernel = rewriter.shifted(x), rewriter.shifted(kernel)
+
+    def build(operands: list[int], out: QParams) -> int:
+        x, weights = operands[0], kernel
+        if rewriter.dtype(kernel) == INT8 and np.any(rewriter.qparams(kernel).zero_point):
+            x, weights = _symmetric(rewriter, x, kernel)
+        bits = op.accumulator_bits if rewriter.dtype(x) == INT16 else 32
+        if any(rewriter.data(bias) is None for bias in biases):
+            raise Inexpressible("its bias depends on the input, and could overflow. Add it with jq.add instead.")
+        offset = sum(rewriter.data(part) * 2.0 ** (HIGH_SHIFT * at) for at, part in enumerate(biases))
+        ratio = rewriter.scale(x) * rewriter.scale(weights) / float(out.scale)
+        check_rescale(rewriter, bits, largest_sums(rewriter, weights, rewriter.reach(x)) + np.abs(offset), ratio)
+        qparams = accumulator_qparams(rewriter.qparams(x), rewriter.qparams(weights))
+        bias = biases or [rewriter.constant("bias", np.zeros(rewriter.shape(weights)[-1]), qparams)]
+        return place(rewriter, dataclasses.replace(with_fusable(op), accumulator_bits=bits), x, [weights, *bias], out)
+
+    return rewriter.in_one_type([x], out, build)
+
+
+def _symmetric(rewriter: Rewriter, x: int, kernel: int) -> tuple[int, int]:
+    """A kernel without its zero point, as a sum of int8 parts that each read their own copy of the input."""
+    own, shape, codes = rewriter.qparams(kernel), rewriter.shape(kernel), rewriter.data(kernel)
+    qparams = own.replace(zero_point=0)
+    if codes is None:
+        parts = [rewriter.requantized(kernel, qparams)]
+        for _ in range(1 + (own.zero_point == -128)):
+            kernel = rewriter.add(Subtract(), [kernel, parts[-1]], own)
+            parts.append(rewriter.requantized(kernel, qparams))
+        kernel, copies = rewriter.joined(parts, len(shape) - 2), len(parts)
+    else:
+        steps = codes.astype(np.int32) - aligned(own, len(shape))[1]
+        copies = max(math.ceil(np.abs(steps).max() / 127), 1)
+        sums = [steps.clip(-127 * count, 127 * count) for count in range(copies + 1)]
+        kernel = rewriter.constant("kernel", np.concatenate(list(np.diff(sums, axis=0)), -2), qparams)
+    *outer, channels = rewriter.shape(x)
+    if copies > 1:
+        # The copies of each group's channels lie together.
+        groups = rewriter.reshaped(x, (math.prod(outer) * channels // shape[-2], shape[-2]))
+        x = rewriter.reshaped(rewriter.joined([groups] * copies, 1), (*outer, channels * copies))
+    return x, kernel
+
+
+def output_channels(rewriter: Rewriter, weights: int, kept: range) -> int:
+    """Some channels of a kernel or a bias, with their scales."""
+    qparams, codes = rewriter.qparams(weights), rewriter.data(weights)
+    if codes is None:
+        return rewriter.sliced(weights, [*[None] * (len(rewriter.shape(weights)) - 1), kept])
+    scale, zero_point = (v[kept.start : kept.stop] if np.ndim(v) else v for v in (qparams.scale, qparams.zero_point))
+    return rewriter.constant(
+        "part", codes[..., kept.start : kept.stop], qparams.replace(scale=scale, zero_point=zero_point)
+    )
+
+
+def with_codes(rewriter: Rewriter, kernel: int, codes: np.ndarray) -> int:
+    """Other codes for the same output channels."""
+    return rewriter.constant("kernel", codes, rewriter.qparams(kernel).replace(axis=-1))
+
+
+def reshaped_kernel(rewriter: Rewriter, kernel: int, shape: Sequence[int]) -> int:
+    codes = rewriter.data(kernel)
+    return rewriter.reshaped(kernel, shape) if codes is None else with_codes(rewriter, kernel, codes.reshape(shape))
+
+
+def largest_sums(rewriter: Rewriter, kernel: int, reach: int) -> np.ndarray:
+    """Bounds each channel's sum of products by its own weights, for inputs of at most `reach` steps."""
+    *inner, channels = rewriter.shape(kernel)
+    if (codes := rewriter.data(kernel)) is None:
+        return np.asarray(math.prod(inner) * max(rewriter.reach(kernel), 128) * reach, np.float64)
+    weights = codes.astype(np.int16) - aligned(rewriter.qparams(kernel), codes.ndim)[1].astype(np.int16)
+    return np.abs(weights).reshape(-1, channels).sum(0, np.float64) * reach
+
+
+def check_rescale(rewriter: Rewriter, bits: int, bound: np.ndarray | float, ratio: np.ndarray) -> None:
+    if bits == 64:
+        # CMSIS-NN holds twice the result in 32 bits.
+        if np.any(ratio >= 127.99) or np.any(bound * ratio > 2**30 - 2**17) or np.any(bound >= 2**47):
+            raise Inexpressible(
+                f"its scale ratio of {np.max(ratio):.4g} could wrap around (overflow) in TFLite's 64-bit rescale. "
+                "Give the result a larger scale."
+            )
+    elif np.any(bound > INT32_MAX):
+        raise Inexpressible(
+            f"its sum could reach {np.max(bound):.4g}, and wrap around (overflow) in TFLite's 32-bit accumulator. "
+            "Widen the kernel's scale, or use bias_bits=64 with an int16 input."
+        )
+    else:
+        rewriter.check_no_wrap(bound, ratio)
+
+
+def write_kernel(writer: Writer, axes: tuple[int, ...], flipped: bool = False) -> int:
+    """The second operand, with its axes in the file's order."""
+    tensor, data = writer.declared(1), writer.data(1)
+    qparams: Any = tensor.qparams
+    if data is None:
+        moved = writer.helper("kernel", [tensor.shape[axis] for axis in axes], tensor.dtype, qparams)
+        return writer.write(TRANSPOSE, [writer.operand(1), writer.constant("axes", axes)], moved)
+    data = (data[::-1, ::-1] if flipped else data).transpose(axes)
+    return writer.constant("kernel", data, qparams.replace(axis=axes.index(data.ndim - 1)))
+
+
+def write_bias(writer: Writer, op: Linear) -> int:
+    halves = [writer.data(position).astype(np.int64) for position in range(2, len(writer.node.inputs))]
+    total = np.sum([half << (HIGH_SHIFT * at) for at, half in enumerate(halves)], 0)
+    qparams = accumulator_qparams(writer.x.qparams, writer.declared(1).qparams)  # type: ignore[arg-type]
+    return writer.constant("bias", total.astype(f"int{op.accumulator_bits}"), qparams)
+
+
+def bias_type(writer: Writer, op: Linear) -> int:
+    """Without this option, LiteRT would take an int32 bias beside int16 data for a 64-bit accumulator."""
+    return SCHEMA_INT32 if writer.x.dtype == INT16 and op.accumulator_bits == 32 else 0
