@@ -126,6 +126,8 @@ class Operator(abc.ABC):
     keeps_qparams: ClassVar[bool] = False
     # False if it rounds nothing, so that it takes no target.
     rounds: ClassVar[bool] = True
+    # The name of the operator whose arithmetic it is made of, if it has none of its own.
+    borrows: ClassVar[str | None] = None
     # Whether each result depends only on the operands at its own place, so that any layout will do.
     elementwise: ClassVar[bool] = False
     # What quantized operands give: a QArray, the float meaning, or plain integers.
@@ -151,9 +153,14 @@ class Operator(abc.ABC):
         """The operator whose arithmetic this is: itself, unless it wraps another."""
         return self
 
+    @property
+    def arithmetic(self) -> str:
+        """The name under which targets list it: its own, unless it rounds only as another operator does."""
+        return self.borrows or self.name
+
     def runs_on(self, target: Target) -> bool:
-        """An operator that rounds has no arithmetic on a target until the target lists it."""
-        return not self.innermost.rounds or self.innermost.name in target._operators
+        """An operator that rounds is not on a target until the target lists its arithmetic."""
+        return not self.innermost.rounds or self.innermost.arithmetic in target._operators
 
     @abc.abstractmethod
     def meaning(self, *operands: Any) -> jax.Array:

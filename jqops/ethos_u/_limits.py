@@ -219,6 +219,8 @@ _TAKE_INT32 = ("ADD", "SUB", "MUL", "SUM", "ARG_MAX", "RESHAPE", "TRANSPOSE", "B
 RULES: dict[str, tuple[Rule, ...]] = {
     **dict.fromkeys((*CLAMPS, *TABLES, "ADD", "SUB", "MUL", "QUANTIZE", "SUM", "REDUCE_MAX", "REDUCE_MIN"), ()),
     **dict.fromkeys(("RESHAPE", "CONCATENATION", "PAD", "PADV2"), ()),
+    # The rest of those that Vela limits only by type, whether or not `save` writes them.
+    **dict.fromkeys(("ABS", "EXPAND_DIMS", "NEG", "PRELU", "SQUEEZE", "TILE"), ()),
     "ARG_MAX": (_argmax,),
     "AVERAGE_POOL_2D": (_pool_window, _unrolled_strides),
     "BATCH_MATMUL": (_matmul,),

@@ -138,12 +138,12 @@ def rounds_otherwise(graph: Graph, node: Node) -> bool:
     if node.target != get_target(DEFAULT_TARGET) or not op.runs_on(TARGET) or op.name in _OWN_TABLES:
         return True
     y, *operands = (graph.tensors[index] for index in (node.output, *node.inputs))
-    formula = TARGET._formula("relu" if isinstance(op, Relu | Relu6) else op.name, y.dtype)
+    formula = TARGET._formula("relu" if isinstance(op, Relu | Relu6) else op.arithmetic, y.dtype)
     if isinstance(op, Clamp) and operands[0].qparams == y.qparams:
         return False
     if formula is Formula.FLOAT32_PRODUCT_PER_TENSOR:
         return np.size(getattr(operands[1].qparams, "scale", 1)) == 1
-    return formula is not None or TARGET._rounding_for(op.name) != TARGET.rounding
+    return formula is not None or TARGET._rounding_for(op.arithmetic) != TARGET.rounding
 
 
 def check_arguments(who: str, graph: Graph, accelerator: str) -> None:

@@ -89,7 +89,9 @@ def describe(rewritten: Rewritten, open_batch: bool = False) -> Model:
     for node in rewritten.graph.nodes:
         if node.name not in rewritten.refusals or node.name != rewritten.origins[node.name]:
             writer.node = node
-            SAVE[type(node.op)][1](writer, node.op)
+            write = SAVE[type(node.op)][1]
+            assert write is not None
+            write(writer, node.op)
     return writer.model()
 
 

@@ -19,7 +19,8 @@ class Family(NamedTuple):
     # By the builtin's name: adds its nodes to the graph, and gives its result, or a list of them.
     read: Mapping[str, Read]
     # By the operator's type: a rule that gives the same codes with nodes that TFLite has, and a writer for those.
-    save: Mapping[type, tuple[Rewrite, Write]]
+    # An operator that the rule never leaves in the graph has no writer.
+    save: Mapping[type, tuple[Rewrite, Write | None]]
 
 
 def bare(builtin: Builtin) -> Write:
