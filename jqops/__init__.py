@@ -12,8 +12,8 @@ from ._ops.adaptive_pool import adaptive_avg_pool1d, adaptive_avg_pool2d, global
 from ._ops.bias import quantize_kernel
 from ._ops.conv import conv1d, conv2d, conv_transpose2d
 from ._ops.elementwise import add, maximum, minimum, multiply, subtract
-from ._ops.joining import concatenate, pad
-from ._ops.layer_norm import layer_norm
+from ._ops.joining import concatenate, pad, tile
+from ._ops.layer_norm import l2_normalize, layer_norm
 from ._ops.lookup import exp, gelu, lookup, rsqrt
 from ._ops.losses import softmax_cross_entropy
 from ._ops.matmul import batch_matmul, dense
@@ -26,6 +26,7 @@ from ._ops.roi_align import roi_align
 from ._ops.sampling import grid_sample
 from ._ops.shape import reshape, transpose
 from ._ops.sigmoid import sigmoid, tanh
+from ._ops.signs import abs, negative, prelu
 from ._ops.slicing import gather, split, strided_slice
 from ._ops.softmax import log_softmax, softmax
 from ._targets import Target, get_target
@@ -39,6 +40,7 @@ __all__ = [
     "QParams",
     "Target",
     "Tiles",
+    "abs",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "add",
@@ -65,6 +67,7 @@ __all__ = [
     "global_max_pool2d",
     "grid_sample",
     "hard_swish",
+    "l2_normalize",
     "layer_norm",
     "leaky_relu",
     "log_softmax",
@@ -74,7 +77,9 @@ __all__ = [
     "mean",
     "minimum",
     "multiply",
+    "negative",
     "pad",
+    "prelu",
     "quantize",
     "quantize_kernel",
     "reduce_max",
@@ -95,5 +100,6 @@ __all__ = [
     "strided_slice",
     "subtract",
     "tanh",
+    "tile",
     "transpose",
 ]

@@ -44,6 +44,8 @@ _FILES = [
         "concatenate pad strided_slice gather depth_to_space resize_nearest",
         ALL,
     ),
+    (_SAVED, "negative abs prelu tile", ALL),
+    (_SAVED, "l2_normalize", BYTES),
     (
         "ops/test_contracts::test_composed_operators_give_the_same_codes_in_a_file",
         "conv1d split exp lookup reduce_max adaptive_avg_pool1d",
@@ -75,6 +77,9 @@ BY_TARGET = {
             ("ops/test_activations::test_hard_swish", "hard_swish", "int8"),
             ("ops/test_activations::test_sigmoid_and_tanh", "sigmoid tanh", SIGNED),
             ("ops/test_activations::test_rsqrt", "rsqrt", SIGNED),
+            ("ops/test_activations::test_abs", "abs", SIGNED),
+            ("ops/test_activations::test_prelu", "prelu", SIGNED),
+            ("ops/test_layer_norm::test_l2_normalize", "l2_normalize", "int8"),
             ("ops/test_softmax::test_softmax", "softmax", SIGNED),
             ("ops/test_softmax::test_log_softmax", "log_softmax", "int8"),
             *((*row, SIGNED) for row in _IN_BOTH_RUNTIMES),
@@ -87,6 +92,7 @@ BY_TARGET = {
             "TFLite Micro",
             *_FILES,
             ("ops/test_layer_norm::test_its_file_gives_the_same_codes_on_micro", "layer_norm", "int8"),
+            ("ops/test_layer_norm::test_l2_normalize_in_int16", "l2_normalize", "int16"),
         ),
     ],
     "litert": [
@@ -110,6 +116,7 @@ BY_TARGET = {
             ("ops/test_activations::test_hard_swish", "hard_swish", "uint8"),
             ("ops/test_activations::test_sigmoid_and_tanh", "sigmoid tanh", BYTES),
             ("ops/test_activations::test_rsqrt", "rsqrt", "int8"),
+            ("ops/test_activations::test_prelu", "prelu", "uint8"),
             ("ops/test_softmax::test_softmax", "softmax", "uint8 int16"),
             ("ops/test_softmax::test_log_softmax", "log_softmax", "uint8"),
             *((*row, ALL) for row in _IN_BOTH_RUNTIMES + _INT8_ON_MICRO[::2]),
@@ -141,7 +148,7 @@ BY_TARGET = {
                 None,
                 "requantize conv1d conv_transpose2d add subtract multiply minimum maximum max_pool2d mean "
                 "global_avg_pool2d global_max_pool2d adaptive_avg_pool1d adaptive_avg_pool2d reduce_sum relu "
-                "relu6 clip softmax layer_norm",
+                "relu6 clip softmax layer_norm negative abs prelu",
                 ALL,
             ),
             (None, "batch_matmul", BYTES),

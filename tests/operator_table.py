@@ -174,6 +174,9 @@ TABLE = (
     _entry("multiply", ROWS, OTHER_ROWS, out=(-2.1, 1.6)),
     _entry("minimum", ROWS, OTHER_ROWS, out=(-2, 2.5)),
     _entry("maximum", ROWS, OTHER_ROWS, out=(-2, 2.5)),
+    _entry("negative", ROWS, parts=("multiply",)),
+    _entry("abs", ROWS, out=(-0.1, 2.5), parts=("multiply",)),
+    _entry("prelu", ROWS, Data((WIDTH,), -0.3, 0.7), out=(-1.2, 2.5), parts=("multiply",)),
     # Pools and reductions
     _entry("avg_pool2d", IMAGE, window=2, strides=(2, 1), padding="SAME"),
     _entry("max_pool2d", IMAGE, window=2, strides=(2, 1), padding="SAME", error=EXACT),
@@ -201,11 +204,13 @@ TABLE = (
     _entry("softmax", ROWS),
     _entry("log_softmax", ROWS),
     _entry("layer_norm", ROWS, out=(-3, 3), error=(1, 11), parts=("subtract", "multiply", "batch_matmul")),
+    _entry("l2_normalize", ROWS, error=(1, 8), parts=("rsqrt",)),
     _entry("softmax_cross_entropy", ROWS, Plain((N,), 0, WIDTH, np.int32, differentiable=False)),
     # Movement
     _entry("reshape", IMAGE, adapter=_flattening, error=EXACT),
     _entry("transpose", IMAGE, axes=(0, 3, 1, 2), error=EXACT),
     _entry("concatenate", ROWS, OTHER_ROWS, out=(-2, 2.5), axis=1, adapter=lambda f, *xs, **kw: f(xs, **kw)),
+    _entry("tile", ROWS, repeats=(1, 3), error=EXACT),
     _entry("pad", ROWS, widths=((0, 0), (1, 2)), error=EXACT),
     _entry("strided_slice", ROWS, starts=(None, 4), stops=(None, 0), strides=(1, -2), error=EXACT),
     _entry("split", ROWS, indices_or_sections=(2,), axis=1, error=EXACT),

@@ -148,16 +148,21 @@ def square_root(x: Double) -> Double:
     return Double(root, np.uint32(0), (x.exponent + odd) >> 1)
 
 
-@functools.cache
-def inverse_roots() -> np.ndarray:
-    """2^20 / √n for every n below 2^16, by five of Newton's steps. The entry for zero is that for one."""
-    n = np.arange(2, 1 << 16, dtype=np.int32)
-    pairs = (leading_zeros(n) - 1) // 2 - 1
-    half = shift_down((n << (2 * pairs)) >> 1, 1)
-    estimate = np.full_like(n, constant(1, 3))
+def inverse_root(n: Value) -> Multiplier:
+    """1 / √n by five of Newton's steps. Zero counts as one."""
+    xp = array_module(n)
+    pairs = ((leading_zeros(xp.maximum(n, 2)) - 1) >> 1) - 1
+    half = shift_down((n << xp.maximum(2 * pairs, 0)) >> xp.maximum(-2 * pairs, 0) >> 1, 1)
+    estimate = xp.full_like(n, constant(1, 3))
     for _ in range(5):
         cube = shift_up(times(times(estimate, estimate), estimate), 6)
         estimate = shift_up(times(constant(1.5, 3), estimate) - times(half, cube), 3)
-    mantissa = times(estimate, constant(0.5**0.5)) << np.maximum(pairs - 11, 0)
-    roots = times(np.int32(1) << (20 - np.maximum(11 - pairs, 0)), mantissa)
-    return np.concatenate([np.full(2, 1 << 20, np.int32), roots])
+    mantissa = times(estimate, constant(0.5**0.5)) << xp.maximum(pairs - 11, 0)
+    return Multiplier(xp.where(n > 1, mantissa, ONE), xp.minimum(pairs - 11, 0))
+
+
+@functools.cache
+def inverse_roots() -> np.ndarray:
+    """2^20 / √n for every n below 2^16."""
+    mantissa, exponent = inverse_root(np.arange(1 << 16, dtype=np.int32))
+    return times(np.int32(1) << (20 + exponent), mantissa)

@@ -1,4 +1,4 @@
-"""Operators that make an array longer: concatenation and padding."""
+"""Operators that make an array longer: concatenation, tiling and padding."""
 
 from __future__ import annotations
 
@@ -68,6 +68,16 @@ def _converted(context: Context, x: QArray) -> Codes:
 
 
 @dataclasses.dataclass(frozen=True)
+class Tile(Movement):
+    # A count for each axis.
+    repeats: tuple[int, ...]
+    name = "tile"
+
+    def meaning(self, x: jax.Array) -> jax.Array:
+        return jnp.tile(x, self.repeats)
+
+
+@dataclasses.dataclass(frozen=True)
 class Pad(Movement):
     # (before, after) for each axis.
     widths: tuple[Pair, ...]
@@ -128,6 +138,28 @@ def concatenate(
         raise TypeError(f"concatenate: got {received}. Expected a list or tuple that holds one array or more.")
     arrays = [as_operand("concatenate", x) for x in arrays]
     return apply(Concatenate(one_axis("concatenate", axis, arrays[0].ndim)), *arrays, out=out, target=target)
+
+
+def tile(x: Operand, repeats: int | Sequence[int]) -> Operand:
+    """Copies of `x` laid end to end along each axis, as TFLite's TILE. The gradient is the sum over the copies.
+
+    `repeats` holds a count for each axis, or for the last few, as in `numpy.tile`.
+
+    >>> import jqops as jq
+    >>> jq.tile(jq.QArray([[1, 2]], jq.QParams(1.0)), (1, 2)).codes
+    Array([[1, 2, 1, 2]], dtype=int8)
+    """
+    x = as_operand("tile", x)
+    try:
+        counts = np.atleast_1d(np.asarray(repeats))
+    except (TypeError, ValueError):
+        counts = np.zeros(1)
+    if counts.ndim > 1 or counts.size > x.ndim or (counts.size and (counts.dtype.kind not in "iu" or counts.min() < 1)):
+        raise ValueError(
+            f"tile: got repeats={repeats!r} for shape {x.shape}. Expected up to {x.ndim} positive integers that are "
+            "known while tracing. To add axes, use jq.reshape first."
+        )
+    return apply(Tile((*[1] * (x.ndim - counts.size), *counts.tolist())), x)
 
 
 def pad(x: Operand, widths: Any, *, value: float = 0.0) -> Operand:

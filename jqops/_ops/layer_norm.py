@@ -1,4 +1,4 @@
-"""Layer normalization, composed of int16 operators that TFLite Micro has.
+"""Normalizing rows: by TFLite's 8-bit L2 kernel, or composed of int16 operators that TFLite Micro has.
 
 Rows may differ in variance by a factor of 2^40, which no int16 scale spans. So each row is first multiplied
 by a whole gain of its own, which rounds next to nothing, and then divided by its length twice: roughly, and,
@@ -16,21 +16,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arithmetic.fixed_point import Multiplier, rescale
 from .._arithmetic.floats import divide, round_half_away, unfused
 from .._arithmetic.staging import Value, is_traced
-from .._arrays.qarray import QArray, assemble, carrier_of, real_values
-from .._arrays.qparams import QParams
+from .._arithmetic.transcendental import inverse_root
+from .._arrays.qarray import QArray, assemble, carrier_of, centered, real_values
+from .._arrays.qparams import QParams, check_fits
 from .._core.apply import apply, checked_context
 from .._core.gradient import frozen, real, with_gradient, without_gradient
-from .._core.operator import UP_TO_16_BITS, Codes, Context, Operand, Operator, Shape, as_operand, normalize_axes
+from .._core.operator import (
+    EIGHT_BIT,
+    UP_TO_16_BITS,
+    Codes,
+    Context,
+    Operand,
+    Operator,
+    Shape,
+    as_operand,
+    normalize_axes,
+)
 from .._targets import DEFAULT_TARGET, Target, TargetLike
 from .elementwise import add, maximum, multiply, subtract
-from .lookup import rsqrt
+from .lookup import Rsqrt, rsqrt
 from .matmul import batch_matmul
 from .quantization import requantize
 from .reduce import mean, reduce_max
 from .shape import reshape, transpose
-from .unary import floating, static_number, unsaturated, widened
+from .unary import converted, floating, static_number, unsaturated, widened
 
 WIDEST_ROW = 2**15
 _FULL = 32767
@@ -80,6 +92,63 @@ class LayerNorm(Operator):
 
     def integer(self, context: Context, x: QArray, scale: Any, bias: Any, codes: jax.Array) -> Codes:
         return Codes(codes, unsaturated(context, codes, lambda: self.meaning(real_values(x), scale, bias)))
+
+
+@dataclasses.dataclass(frozen=True)
+class L2Normalize(Operator):
+    """Along the last axis. Its results are in steps of 1/128, whatever `out` says."""
+
+    # LiteRT's uint8 kernel, which multiplies by 128 before it rounds.
+    legacy: bool = False
+    name = "l2_normalize"
+    borrows = Rsqrt.name
+    dtypes = EIGHT_BIT
+
+    def check_codes(self, context: Context, x: QArray) -> None:
+        if x.shape[-1] > WIDEST_ROW:
+            raise self.error(f"got rows of {x.shape[-1]} codes; the most is {WIDEST_ROW}. Normalize fewer at a time.")
+
+    def default_out(self, x: QArray) -> QParams:
+        return QParams(2**-7, 128 * (x.dtype == np.uint8), x.dtype)
+
+    def mixes_examples(self, shape: Any) -> bool:
+        return len(shape) == 1
+
+    def meaning(self, x: jax.Array) -> jax.Array:
+        x = floating(x)
+        squares = jnp.square(x).sum(-1, keepdims=True)
+        return x * jax.lax.rsqrt(jnp.where(squares == 0, 1, squares))
+
+    def integer(self, context: Context, x: QArray) -> Codes:
+        values, early = centered(x), 7 * self.legacy
+        mantissa, exponent = inverse_root(jnp.sum(values * values, -1, np.int32, keepdims=True))
+        multiplier = Multiplier(*(jnp.broadcast_to(part, x.shape) for part in (mantissa, exponent + (7 - early))))
+        return context.saturate(rescale(values << early, multiplier, context.target.rounding, bound=2**15, limit=256))
+
+
+def l2_normalize(x: Operand, *, out: QParams | None = None, target: TargetLike = DEFAULT_TARGET) -> Operand:
+    """Each row of the last axis over its length, as TFLite's L2_NORMALIZATION. A row of zeros stays zero.
+
+    That kernel takes 8-bit codes and gives scale 1/128; another 8-bit `out` adds a requantize. With int16 on
+    either side it is composed as `layer_norm` is, and `out` defaults to scale 2^−15. A row holds at most 32,768
+    codes. The gradient is the float function's, and zero where the result saturates.
+
+    >>> import jqops as jq
+    >>> jq.l2_normalize(jq.QArray([[30, -40]], jq.QParams(0.1))).codes
+    Array([[  77, -102]], dtype=int8)
+    """
+    op = L2Normalize()
+    x = as_operand(op.name, x)
+    if not x.ndim:
+        raise op.error("got a scalar. Expected rows along the last axis; reshape it.")
+    if not isinstance(x, QArray):
+        return apply(op, x, out=out, target=target)
+    if out is not None:
+        check_fits(f"{op.name}: out", out, x.shape)
+    if x.dtype == np.int16 or (out is not None and out.dtype == np.int16):
+        gain, out = np.float32(max(x.shape[-1], 1) ** -0.5), _steps(2**-15) if out is None else out
+        return normalize(x, gain, None, epsilon=0.0, centered=False, out=out, target=target)
+    return converted(apply(op, x, target=target), out, target)
 
 
 def layer_norm(

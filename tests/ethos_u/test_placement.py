@@ -122,6 +122,10 @@ CASES = {
     "activations": case(None, lambda x: [f(x) for f in (jq.relu, jq.relu6, jq.sigmoid, jq.tanh, jq.hard_swish)]),
     "activations int16": case(None, lambda x: (jq.tanh(x), jq.leaky_relu(x, out=OTHER16)), qparams=Q16),
     "clip, leaky, rsqrt": case(None, lambda x: (jq.clip(x, -0.3, 0.7), jq.leaky_relu(x), jq.rsqrt(x, out=OTHER))),
+    "signs": case(None, lambda x: (jq.negative(x), jq.abs(x, out=Q), jq.abs(x, out=OTHER), jq.prelu(x, weights(4)))),
+    "signs int16": case(None, lambda x: (jq.abs(x, out=Q16), jq.prelu(x, weights(4), out=OTHER16)), qparams=Q16),
+    "tile": case(None, lambda x: jq.tile(x, (2, 1, 12))),
+    "l2_normalize": case("L2_NORMALIZATION", jq.l2_normalize),
     "lookup": case("GATHER", lambda x: jq.lookup(x, jnp.sin, out=OTHER)),
     "gelu and exp": case(None, lambda x: (jq.gelu(x, out=OTHER), jq.exp(x, out=OTHER))),
     "softmax at": case(None, jq.softmax, (1, 256, 256, 2)),
@@ -176,6 +180,12 @@ def test_every_size_has_the_same_limits(accelerator, tmp_path):
     tflite.save(graph, tmp_path / "model.tflite")
     assert [node.device for node in ethos_u.placement(graph, accelerator).nodes] == ["npu", "cpu"]
     assert vela.cpu_operators(tmp_path / "model.tflite", accelerator) == ["AVERAGE_POOL_2D"]
+
+
+def test_a_file_for_micro_is_placed_too(tmp_path):
+    graph = captured(lambda x: (jq.abs(x, out=OTHER), jq.prelu(x, weights(4))), [IMAGE], Q).with_target("tflite_micro")
+    report = assert_agrees_with_vela(graph, tmp_path)
+    assert report.operations == ("ABS", "PRELU") and all("with_target" in node.reason for node in report.nodes)
 
 
 def test_real_models_agree_with_vela(tmp_path):

@@ -14,7 +14,7 @@ from jqops._core.apply import apply
 from jqops._ops.activations import Relu6
 from jqops._ops.lookup import Interpolation
 from tests import micro
-from tests.support import random_qparams
+from tests.support import random_qarray, random_qparams
 from tests.sweeps import assert_sweep, assert_within, every_code, on_device, values
 
 MICRO, LITERT = "tflite_micro", "litert"
@@ -66,6 +66,35 @@ def test_leaky_relu(dtype, target, slope):
     cases, options = rescaling_cases(dtype), micro.options("LeakyRelu", alpha=slope)
     expected = [on_device("LEAKY_RELU", x, out, target, options) for x, out in cases]
     assert_sweep(lambda x, out: jq.leaky_relu(x, slope, out=out, target=target), cases, expected)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+def test_abs(dtype):
+    cases = rescaling_cases(dtype)
+    assert_sweep(lambda x, out: jq.abs(x, out=out), cases, [on_device("ABS", x, out) for x, out in cases])
+
+
+@pytest.mark.parametrize(("dtype", "target"), [(np.int8, MICRO), (np.int16, MICRO), (np.uint8, LITERT)])
+def test_prelu(dtype, target):
+    cases, run = rescaling_cases(dtype), micro.run_micro if target == MICRO else micro.run_litert
+    own = jq.QParams(0.013, 100, np.uint8) if dtype == np.uint8 else jq.QParams(0.013, -28)
+    slope = random_qarray(np.random.default_rng(0), cases[0][0].shape[-1:], own)
+    expected = [
+        micro.run_operator("PRELU", [micro.fed(x), micro.constant(slope)], micro.result(x.shape, out), runtime=run)
+        for x, out in cases
+    ]
+    assert_sweep(lambda x, out: jq.prelu(x, slope, out=out, target=target), cases, expected)
+
+
+def test_negative_loses_nothing_and_zero_has_a_slope():
+    x = every_code(jq.QParams(0.1, 37))
+    np.testing.assert_array_equal(jq.dequantize(jq.negative(x)), -jq.dequantize(x))
+
+    def both(value):
+        x = jq.quantize(value, jq.QParams(0.1))
+        return sum(map(jq.dequantize, (jq.abs(x, out=x.qparams), jq.prelu(x, jq.QArray(3, x.qparams)))))
+
+    assert jax.jit(jax.grad(both))(0.0) == 2
 
 
 @pytest.mark.parametrize(("dtype", "target"), [(np.int8, MICRO), (np.uint8, LITERT)])

@@ -118,3 +118,24 @@ X = jq.QArray([[1, 2]], jq.QParams(0.1))
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=f"layer_norm: .*{message}"):
         call()
+
+
+@pytest.mark.parametrize("width", [1, 3, 2**15])
+def test_l2_normalize(width):
+    """Rows from zero to the loudest, whose squares sum to more than 2^30."""
+    rng, qparams = np.random.default_rng(0), jq.QParams(0.1, -128)
+    loudness = np.geomspace(1, 2000, 24 if width > 3 else 4000)[:, None]
+    x = jq.QArray((rng.random((len(loudness), width)) * loudness).clip(0, 255).astype(int) - 128, qparams)
+    options = micro.options("L2Norm")
+    expected = micro.run_operator("L2_NORMALIZATION", [micro.fed(x)], micro.result(x.shape, jq.QParams(2**-7)), options)
+    np.testing.assert_array_equal(jq.l2_normalize(x).codes, expected, strict=True)
+
+
+@slow
+def test_l2_normalize_in_int16(tmp_path):
+    x = jq.QArray([[3000, -4000], [0, 0], [3, 4]], jq.QParams(0.1, 0, np.int16))
+    graph = jq.capture(jq.l2_normalize, x)
+    tflite.save(graph, tmp_path / "model.tflite")
+    (codes,) = micro.run_micro((tmp_path / "model.tflite").read_bytes(), x.codes)
+    np.testing.assert_array_equal(codes, graph(x).codes, strict=True)
+    np.testing.assert_allclose(codes / 2**15, [[0.6, -0.8], [0, 0], [0.6, 0.8]], atol=2**-12)

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from ai_edge_litert import schema_py_generated as schema
 
 import jqops as jq
@@ -54,6 +55,21 @@ def test_movement(tmp_path):
     second = run(file.content, [each[1:] for each in batch], len(file.graph.outputs))
     for actual, expected in zip(codes(graph(*batch)), second):
         np.testing.assert_array_equal(actual[1].reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize(("dtype", "runtime"), [("int8", "tflite_micro"), ("int8", "litert"), ("uint8", "litert")])
+def test_signs_tiles_and_lengths(dtype, runtime, tmp_path):
+    file, shape, middle = File(), (1, 50, 20, 3), 128 * (dtype == "uint8")
+    own, out = (dtype, 0.05, middle - 3), (dtype, 0.07, middle + 9)
+    # LiteRT's NEG wraps around at the lowest code.
+    x = file.input(shape, *own, data=file.random(shape, dtype).clip(middle - 127))
+    file.apply("PRELU", [x, file.constant((1, 1, 3), dtype, 0.01, middle + 5)], file.tensor(shape, *out))
+    file.apply("L2_NORMALIZATION", [x], file.tensor(shape, dtype, 2**-7, middle), "L2Norm")
+    if runtime == "litert":
+        file.apply("TILE", [x, file.constant([1, 1, 2, 3])], file.tensor((1, 50, 40, 9), *own))
+    for code in ("ABS", "NEG")[: 1 + (runtime == "litert")] if dtype == "int8" else ():
+        file.apply(code, [x], file.tensor(shape, *out))
+    check(file, tmp_path, runtime, target=runtime)
 
 
 def test_quirks_and_sloppy_metadata(tmp_path):

@@ -126,6 +126,22 @@ def activations(x, out):
     }
 
 
+def signs(x, out):
+    tall = jq.reshape(x, (1, 7, 2, 3, 4))
+    narrow = x.dtype != np.int16
+    return {
+        "negative": jq.negative(x),
+        "rescaled negative": jq.negative(x, out=out),
+        "abs": jq.abs(x, out=out),
+        "abs at a tie": jq.abs(x, out=x.qparams.replace(scale=x.qparams.scale / 0.75)),
+        "prelu": jq.prelu(x, constant(jq.QParams(0.01, 5), 4), out=out),
+        "rank 5": jq.prelu(tall, constant(x.qparams, 7, 1, 1, 4), out=out),
+        "more slopes than values": jq.prelu(constant(x.qparams, 4), x, out=out),
+        "tile": jq.tile(x, (1, 2, 1, 23)),
+        "l2": jq.l2_normalize(tall if narrow else jq.requantize(tall, IN)),
+    }
+
+
 def only_int8(x, out):
     rows = jq.reshape(x, (1, 7, 24))
     weights = jq.quantize_kernel(np.random.default_rng(0).normal(size=(24, 3)), bits=4)
@@ -171,7 +187,7 @@ def mapped(x, out):
     return {"rows": jq.QArray(over(row, 1), IN), "channels": jq.QArray(over(jq.tanh, 3), jq.QParams(2**-7))}
 
 
-GROUPS = [convolutions, transposed, pools, binary, movement, activations]
+GROUPS = [convolutions, transposed, pools, binary, movement, activations, signs]
 TYPES = {
     "int8": (IN, WIDE),
     "int16": (IN16, OUT16),
@@ -191,6 +207,7 @@ CASES = [
     (binary, "4-bit", "tflite_micro"),
     (movement, "int16", "tflite_micro"),
     (activations, "int8", "tflite_micro"),
+    (signs, "int8", "tflite_micro"),
 ]
 if FULL:
     CASES += [(group, kind, "litert") for group, kind, _ in CASES[:3]] + [(normalization, "int8", "tflite_micro")]

@@ -1,4 +1,4 @@
-"""Activations that have a kernel: clamps, LEAKY_RELU, HARD_SWISH, RSQRT, LOGISTIC and TANH."""
+"""Activations that have a kernel: clamps, leaky ones, signs, HARD_SWISH, RSQRT, LOGISTIC and TANH."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from ..._arrays.qparams import QParams
 from ..._core.apply import apply
 from ..._core.operator import Operator
 from ..._ops.activations import Clamp, Clip, HardSwish, LeakyRelu, Relu, Relu6
-from ..._ops.elementwise import Maximum, Minimum, Multiply
+from ..._ops.elementwise import Add, Maximum, Minimum, Multiply
 from ..._ops.lookup import Rsqrt
 from ..._ops.reinterpret import Reinterpret
 from ..._ops.sigmoid import Sigmoid, Squash, Tanh
+from ..._ops.signs import Abs, Negative, PRelu
 from ..._ops.softmax import Softmax
 from ..._ops.unary import static_number
 from .._reader import Reader
@@ -38,6 +39,19 @@ def read_unary(reader: Reader, op: Operator) -> int:
 def read_relu6(reader: Reader) -> int:
     same = reader.qparams(reader.quantized(0)) == reader.out()
     return read_unary(reader, Relu6(rescales=same or reader.runtime.relu6_rescales))
+
+
+def read_negative(reader: Reader) -> int:
+    """Micro has no kernel for codes. LiteRT's negates them without a look at the parameters."""
+    if not reader.runtime.uint8_kernels:
+        return read_unary(reader, Negative())
+    raw = QParams(reader.out().scale, 0, reader.out().dtype)
+    y = reader.add(Negative(), [reader.reinterpreted(reader.quantized(0), raw)], raw)
+    return reader.reinterpreted(y, reader.out())
+
+
+def read_prelu(reader: Reader) -> int:
+    return reader.add(PRelu(), [reader.quantized(0), reader.quantized(1)], reader.out())
 
 
 def read_number(reader: Reader, name: str) -> float:
@@ -97,6 +111,52 @@ def _leaky_relu(rewriter: Rewriter, op: LeakyRelu, x: int, out: QParams) -> int:
     return rewriter.broadcast(Maximum() if slope <= 1 else Minimum(), [rewriter.requantized(x, out), line], out)
 
 
+def _times_sign(rewriter: Rewriter, x: int, sign: int, out: QParams, activation: str | None = None) -> int:
+    rewriter.check_no_wrap(rewriter.reach(x), rewriter.scale(x) / float(out.scale))
+    factor = rewriter.constant("sign", sign + 128 * (out.dtype == UINT8), as_type(QParams(1.0), out.dtype))
+    return rewriter.broadcast(Multiply(activation), [x, factor], out)
+
+
+def rewrite_negative(rewriter: Rewriter, op: Negative, inputs: Sequence[int], out: QParams) -> int:
+    return rewriter.in_one_type(inputs, out, lambda operands, out: _times_sign(rewriter, operands[0], -1, out))
+
+
+def rewrite_abs(rewriter: Rewriter, op: Abs, inputs: Sequence[int], out: QParams) -> int:
+    """ABS where its versions agree, and it rounds as the target's MUL does. Else the larger of x and −x."""
+
+    def build(operands: list[int], out: QParams) -> int:
+        (x,) = operands
+        own = rewriter.qparams(x)
+        rewriter.check_no_wrap(rewriter.reach(x), rewriter.scale(x) / float(out.scale))
+        as_multiply = own.scale == out.scale or not rewriter.target._formula(op.arithmetic, out.dtype)
+        magnitudes = own.replace(zero_point=own.qmin)
+        if as_multiply and out.dtype != UINT8 and not _precision_matters(magnitudes, 1, out, 1):
+            return rewriter.add(op, [x], out)
+        return rewriter.broadcast(Maximum(), [_times_sign(rewriter, x, sign, out) for sign in (1, -1)], out)
+
+    return rewriter.in_one_type(inputs, out, build)
+
+
+def rewrite_prelu(rewriter: Rewriter, op: PRelu, inputs: Sequence[int], out: QParams) -> int:
+    """PRELU takes int8 slopes, and Vela builds it in ways of its own. Else a sum, of which one term is zero."""
+
+    def build(operands: list[int], out: QParams) -> int:
+        x, slope = operands[0], rewriter.shifted(inputs[1]) if is_builtin else operands[1]
+        ratio = rewriter.scale(x) / float(out.scale)
+        rewriter.check_no_wrap(rewriter.reach(x), ratio)
+        rewriter.check_no_wrap(rewriter.reach(x) * rewriter.reach(slope), ratio * rewriter.scale(slope))
+        if is_builtin:
+            return rewriter.broadcast(op, [x, slope], out)
+        own = rewriter.qparams(x)
+        below = rewriter.broadcast(Multiply(), [rewriter.clamped(x, own.qmin, int(own.zero_point)), slope], out)
+        return rewriter.broadcast(Add(), [_times_sign(rewriter, x, 1, out, "relu"), below], out)
+
+    shape, other = map(rewriter.shape, inputs)
+    is_builtin = rewriter.dtype(inputs[1]).itemsize == 1 and np.broadcast_shapes(shape, other) == shape
+    is_builtin &= not (rewriter.target._formula(op.arithmetic, out.dtype) or rewriter.is_legacy(inputs[:1], out))
+    return rewriter.in_one_type(inputs[:1] if is_builtin else inputs, out, build)
+
+
 def rewrite_rescaling(
     rewriter: Rewriter, op: LeakyRelu | HardSwish | Rsqrt, inputs: Sequence[int], out: QParams
 ) -> int:
@@ -149,9 +209,12 @@ def write_leaky_relu(writer: Writer, op: LeakyRelu) -> None:
 
 FAMILY = Family(
     read={
+        "ABS": functools.partial(read_unary, op=Abs()),
         "HARD_SWISH": functools.partial(read_unary, op=HardSwish()),
         "LEAKY_RELU": lambda reader: read_unary(reader, LeakyRelu(read_number(reader, "alpha"))),
         "LOGISTIC": functools.partial(read_unary, op=Sigmoid()),
+        "NEG": read_negative,
+        "PRELU": read_prelu,
         "RELU": functools.partial(read_unary, op=Relu()),
         "RELU6": read_relu6,
         "RELU_0_TO_1": functools.partial(read_unary, op=Clip(0.0, 1.0)),
@@ -160,9 +223,12 @@ FAMILY = Family(
         "TANH": functools.partial(read_unary, op=Tanh()),
     },
     save={
+        Abs: (rewrite_abs, bare(Builtin("ABS", int16=4))),
         Clip: (rewrite_clamp, write_clip),
         HardSwish: (rewrite_rescaling, bare(Builtin("HARD_SWISH", int8=1))),
         LeakyRelu: (rewrite_rescaling, write_leaky_relu),
+        Negative: (rewrite_negative, None),
+        PRelu: (rewrite_prelu, bare(Builtin("PRELU", int8=1))),
         Relu: (rewrite_clamp, write_relu),
         Relu6: (rewrite_clamp, bare(Builtin("RELU6", int16=3))),
         Rsqrt: (rewrite_rescaling, bare(Builtin("RSQRT", int16=3))),

@@ -1,4 +1,4 @@
-"""Builtins that join tensors, or pad one."""
+"""Builtins that join tensors, or tile or pad one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._arrays.qparams import QParams
-from ..._ops.joining import Concatenate, Pad
+from ..._ops.joining import Concatenate, Pad, Tile
 from ..._ops.slicing import one_axis
 from .._reader import Reader, has_scale, per_tensor
 from .._rewriter import MAX_JOINED, UINT8, Inexpressible, Rewriter
@@ -35,6 +35,15 @@ def read_pack(reader: Reader) -> int:
     positions, axis = range(max(len(reader.operator.inputs), 1)), reader.option("axis")
     parts = [expanded(reader, reader.copied(position), axis) for position in positions]
     return reader.add(Concatenate(axis % len(reader.shape(parts[0]))), parts)
+
+
+def read_tile(reader: Reader) -> int:
+    repeats = reader.integers(1)
+    if min(repeats, default=1) < 1:
+        raise ValueError(f"it has multiples {repeats[:16]}. Expected positive counts.")
+    x = reader.copied(0, rank=len(repeats))
+    check_size("its result", [size * count for size, count in zip(reader.shape(x), repeats)])
+    return reader.add(Tile(tuple(repeats)), [x])
 
 
 def read_widths(reader: Reader, position: int, rank: int) -> list[tuple[int, int]]:
@@ -87,6 +96,19 @@ def rewrite_concatenate(rewriter: Rewriter, op: Concatenate, inputs: Sequence[in
     return rewriter.joined([rewriter.signed(rewriter.requantized(x, out)) for x in parts], op.axis)
 
 
+def rewrite_tile(rewriter: Rewriter, op: Tile, inputs: Sequence[int], out: Any) -> int:
+    """Micro has no TILE. Copies are joined in tens, hundreds and so on, so a long run takes few operators."""
+    x = rewriter.signed(inputs[0])
+    for axis, count in enumerate(op.repeats):
+        parts = []
+        while count > MAX_JOINED:
+            count, rest = divmod(count, MAX_JOINED)
+            parts += [x] * rest
+            x = rewriter.joined([x] * MAX_JOINED, axis)
+        x = rewriter.joined(parts + [x] * count, axis)
+    return x
+
+
 def rewrite_pad(rewriter: Rewriter, op: Pad, inputs: Sequence[int], out: Any) -> int:
     return rewriter.padded(rewriter.signed(inputs[0]), op.widths, op.value)
 
@@ -111,6 +133,11 @@ FAMILY = Family(
         "PACK": read_pack,
         "PAD": read_pad,
         "PADV2": read_pad,
+        "TILE": read_tile,
     },
-    save={Concatenate: (rewrite_concatenate, write_concatenate), Pad: (rewrite_pad, write_pad)},
+    save={
+        Concatenate: (rewrite_concatenate, write_concatenate),
+        Pad: (rewrite_pad, write_pad),
+        Tile: (rewrite_tile, None),
+    },
 )

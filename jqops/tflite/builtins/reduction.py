@@ -1,4 +1,4 @@
-"""Builtins that reduce whole axes."""
+"""Builtins that reduce whole axes, or divide by such a reduction."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from ..._arrays.qparams import QParams
 from ..._core.operator import normalize_axes
 from ..._ops.adaptive_pool import AdaptiveAvgPool1d, AdaptiveAvgPool2d, GlobalAvgPool, GlobalMaxPool
 from ..._ops.elementwise import Maximum, Minimum, Subtract
+from ..._ops.layer_norm import L2Normalize
 from ..._ops.reduce import Argmax, Mean, ReduceMax, ReduceMin, Reduction, Sum
 from .._model import SCHEMA_INT32
 from .._reader import Reader
-from .._rewriter import INT8, INT16, UINT8, Inexpressible, Rewriter, merged_axes
+from .._rewriter import INT8, INT16, UINT8, Inexpressible, Rewriter, as_type, merged_axes
 from .._writer import Builtin, Writer
-from .family import Family
+from .family import Family, bare
 
 # Vela leaves a MEAN on the CPU if an axis that it reduces is this long.
 _LONGEST_MEAN_AXIS = 4096
@@ -38,6 +39,23 @@ def read_reduction(reader: Reader, kind: type[Reduction]) -> int:
 def read_argmax(reader: Reader) -> int:
     x = reader.quantized(0)
     return reader.add(Argmax(normalize_axes("axis", reader.integer(1), len(reader.shape(x)))), [x])
+
+
+def read_l2_normalization(reader: Reader) -> int:
+    """The kernels write steps of 1/128 without a look at the result's parameters."""
+    x = reader.quantized(0)
+    if reader.option("fusedActivationFunction") or not reader.shape(x):
+        raise ValueError("it has a fused activation or no axes, which no TFLite runtime takes. Export it without.")
+    return reader.reinterpreted(reader.add(L2Normalize(legacy=reader.qparams(x).dtype == UINT8), [x]), reader.out())
+
+
+def rewrite_l2_normalization(rewriter: Rewriter, op: L2Normalize, inputs: Sequence[int], out: QParams) -> int:
+    if op.legacy and not rewriter.is_legacy(inputs):
+        raise Inexpressible("only LiteRT has the uint8 kernel that it came from. Use graph.with_target('litert').")
+    x = inputs[0] if op.legacy else rewriter.shifted(inputs[0])
+    shape = rewriter.shape(x)
+    rows = x if len(shape) <= 4 else rewriter.reshaped(x, (math.prod(shape[:-1]), shape[-1]))
+    return rewriter.reshaped(rewriter.add(op, [rows], as_type(out, rewriter.dtype(x))), shape)
 
 
 def rewrite_sum(rewriter: Rewriter, op: Sum, inputs: Sequence[int], out: QParams) -> int:
@@ -130,6 +148,7 @@ def write_argmax(writer: Writer, op: Argmax) -> None:
 FAMILY = Family(
     read={
         "ARG_MAX": read_argmax,
+        "L2_NORMALIZATION": read_l2_normalization,
         "MEAN": functools.partial(read_reduction, kind=Mean),
         "REDUCE_MAX": functools.partial(read_reduction, kind=ReduceMax),
         "REDUCE_MIN": functools.partial(read_reduction, kind=ReduceMin),
@@ -144,6 +163,7 @@ FAMILY = Family(
             (ReduceMax, GlobalMaxPool), (rewrite_extreme, functools.partial(write_reduction, "REDUCE_MAX"))
         ),
         Argmax: (rewrite_argmax, write_argmax),
+        L2Normalize: (rewrite_l2_normalization, bare(Builtin("L2_NORMALIZATION", "L2Norm"))),
         ReduceMin: (rewrite_extreme, functools.partial(write_reduction, "REDUCE_MIN")),
         Sum: (rewrite_sum, functools.partial(write_reduction, "SUM")),
     },
