@@ -23,7 +23,7 @@ from .._ops.quantization import dequantize
 from .._passes import batch
 from .._util.files import write_atomically
 from .._util.text import printable, table
-from ..tflite._hazards import Hazard, hazards_in
+from ..tflite.hazards import Hazard, hazards_in
 
 
 class Report(NamedTuple):

@@ -13,10 +13,15 @@ from .structure import State, Structure
 Rule: TypeAlias = Callable[[Builder, Node], Node | Sequence[int]]
 
 
-def rewrite(structure: Structure, rule: Rule, constants: Mapping[int, Any] | None = None) -> Structure:
-    """With `rule` applied to each node in running order. The node's inputs are already those of the new graph."""
-    builder, stands_for = Builder(), dict[int, int]()
-    builder.tensors.extend(structure.tensors)
+def rewrite(
+    structure: Structure, rule: Rule, constants: Mapping[int, Any] | None = None, builder: Builder | None = None
+) -> Structure:
+    """With `rule` applied to each node in running order. The node's inputs are already those of the new graph.
+
+    A pass that adds constants, or nodes of its own, gives a `builder` that starts with the structure's tensors.
+    """
+    builder, stands_for = builder or Builder(), dict[int, int]()
+    builder.tensors.extend(structure.tensors[len(builder.tensors) :])
     builder.constants.update(constants or {})
 
     def new(index: int) -> int:

@@ -2,62 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
-from ..tflite._model import PADDINGS, FileTensor
+from ..tflite.model import PADDINGS, FileTensor, Operation
 
 MAX_STRIDE = 3
 MAX_AXIS = 2**16
 MAX_WEIGHT_SUM = 127 * 2**16
-
-
-@dataclasses.dataclass(frozen=True)
-class Operation:
-    """A file's operator with its tensors at hand."""
-
-    code: str
-    inputs: tuple[FileTensor, ...]
-    y: FileTensor
-    options: dict[str, Any]
-    # The operation that gives the first input.
-    source: Operation | None = None
-
-    @property
-    def x(self) -> FileTensor:
-        return self.inputs[2 if self.code == "TRANSPOSE_CONV" else 0]
-
-    @property
-    def feature_maps(self) -> tuple[FileTensor, ...]:
-        several = self.code in (*ELEMENTWISE, "BATCH_MATMUL", "CONCATENATION")
-        return (*(self.inputs if several else [self.x]), self.y)
-
-    @property
-    def strides(self) -> tuple[int, int]:
-        return self.options["strideH"], self.options["strideW"]
-
-    @property
-    def dilation(self) -> tuple[int, int]:
-        return self.options.get("dilationHFactor", 1), self.options.get("dilationWFactor", 1)
-
-    @property
-    def window(self) -> tuple[int, ...]:
-        if "filterHeight" in self.options:
-            return self.options["filterHeight"], self.options["filterWidth"]
-        return self.inputs[1].shape[1:3]
-
-    @property
-    def is_padded(self) -> bool:
-        axes = zip(self.x.shape[1:3], self.y.shape[1:3], self.window, self.strides, self.dilation)
-        return any((count - 1) * stride + (taps - 1) * step >= size for size, count, taps, stride, step in axes)
-
-    def constant(self, position: int) -> list[int]:
-        return np.ravel(self.inputs[position].data).tolist()  # type: ignore[arg-type]
 
 
 Rule = Callable[[Operation], Iterator[str]]
@@ -82,7 +37,7 @@ def _nhwc(tensor: FileTensor) -> tuple[int, ...]:
 
 def _types(op: Operation) -> Iterator[str]:
     allowed = ("int8", "uint8", "int16", *(["int32"] if op.code in _TAKE_INT32 else []))
-    for tensor in op.feature_maps:
+    for tensor in (*(op.inputs if op.code in (*ELEMENTWISE, "BATCH_MATMUL", "CONCATENATION") else [op.x]), op.y):
         if tensor.dtype not in allowed:
             yield f"{op.code} takes {', '.join(allowed)} on the NPU, not {tensor.dtype}"
         elif not tensor.shape and tensor.data is None:
@@ -95,7 +50,7 @@ def _types(op: Operation) -> Iterator[str]:
 
 
 def _weights(op: Operation) -> Iterator[str]:
-    kernel, bias = op.inputs[1], op.inputs[-1]
+    kernel, bias = op.kernel, op.bias
     if kernel.data is not None:
         channels = np.moveaxis(kernel.data, 3 if op.code == "DEPTHWISE_CONV_2D" else 0, 0)
         zero_points = np.asarray(kernel.zero_point, np.int16)[:, None]
@@ -111,7 +66,7 @@ def _weights(op: Operation) -> Iterator[str]:
 def _matmul(op: Operation) -> Iterator[str]:
     if op.x.dtype != "int8":
         yield f"a product of two variables takes int8 on the NPU, not {op.x.dtype}"
-    depth = op.x.shape[-2 if op.options.get("adjX") else -1]
+    depth = op.x.shape[-2 if op.option("adjX") else -1]
     for what, size in (("reduced axis", depth), ("result's last axis", op.y.shape[-1])):
         if size > MAX_AXIS:
             yield f"the {what} has {size} elements; the limit is {MAX_AXIS}"
@@ -119,7 +74,7 @@ def _matmul(op: Operation) -> Iterator[str]:
 
 def _unrolled_strides(op: Operation) -> Iterator[str]:
     long = any(stride > MAX_STRIDE and count > 1 for stride, count in zip(op.strides, op.y.shape[1:3]))
-    if long and (op.is_padded or op.dilation != (1, 1)):
+    if long and (max(op.overhangs) > 0 or op.dilation != (1, 1)):
         yield f"the strides are {op.strides}; with padding or dilation the limit is {MAX_STRIDE}"
 
 
@@ -133,7 +88,7 @@ def _transposed_strides(op: Operation) -> Iterator[str]:
     allowed = [(1, 1), (2, 2), *[(1, 2)] * flat[0], *[(2, 1)] * flat[1]]
     if op.strides not in allowed:
         yield f"the strides are {op.strides}; the limit is (1, 1) or (2, 2), or 2 along one-dimensional data"
-    valid = PADDINGS[op.options["padding"]] == "VALID"
+    valid = PADDINGS[op.option("padding", 0)] == "VALID"
     axes = zip(op.x.shape[1:3], op.window, op.strides)
     expected = tuple(size * stride + valid * max(taps - stride, 0) for size, taps, stride in axes)
     if op.y.shape[1:3] != expected:
@@ -142,7 +97,7 @@ def _transposed_strides(op: Operation) -> Iterator[str]:
 
 def _pool_window(op: Operation) -> Iterator[str]:
     height, width = op.window
-    if op.code == "AVERAGE_POOL_2D" and op.is_padded and max(op.window) > 8:
+    if op.code == "AVERAGE_POOL_2D" and max(op.overhangs) > 0 and max(op.window) > 8:
         yield f"the window is {height}×{width}; the limit for a padded average is 8×8"
     if height > 256:
         yield f"the window's height is {height}; the limit is 256"
@@ -199,11 +154,11 @@ def _transpose(op: Operation) -> Iterator[str]:
 
 def _resize(op: Operation) -> Iterator[str]:
     old, new = op.x.shape[1:3], op.y.shape[1:3]
-    centered = op.code == "RESIZE_BILINEAR" and op.options["halfPixelCenters"]
+    centered = op.code == "RESIZE_BILINEAR" and op.option("halfPixelCenters")
     if old == (1, 1) or (old == new and not centered):
         return
     factors = [after / before for before, after in zip(old, new)]
-    if op.options["alignCorners"]:
+    if op.option("alignCorners"):
         factors = [1 if b == 1 else (b - 1) / (a - 1) if a > 1 else math.inf for a, b in zip(old, new)]
     line = not centered and any(size == factor == 1 for size, factor in zip(new, factors))
     allowed = "2 with half-pixel centers" if centered else "2, 4 or 8"

@@ -12,10 +12,11 @@ from .._graph.graph import Graph
 from .._ir.ir import Node
 from .._ops.activations import Clamp, Relu, Relu6
 from .._targets import DEFAULT_TARGET, Formula, get_target
-from ..tflite._model import Model
-from ..tflite._translate import describe, rewrite
+from .._util.text import table
+from ..tflite.model import Model, Operation
+from ..tflite.translation import translated
 from ._failures import failures
-from ._limits import CLAMPS, ELEMENTWISE, TABLES, Operation, broken_limits, same_parameters
+from ._limits import CLAMPS, ELEMENTWISE, TABLES, broken_limits, same_parameters
 from ._output import TARGET
 
 # They differ in speed and memory, not in what they can run.
@@ -82,12 +83,10 @@ class Report:
         return tuple(name for node in self.nodes for name in node.cpu_operators)
 
     def __str__(self) -> str:
-        rows = [("node", "operator", "device", "reason")]
-        rows += [(node.name, node.operator, node.device, node.reason) for node in self.nodes]
-        widths = [max(map(len, column)) for column in zip(*rows)]
+        rows = [(node.name, node.operator, node.device, node.reason) for node in self.nodes]
         count = sum(node.device == "npu" for node in self.nodes)
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-        return "\n".join([f"{self.accelerator}: {count} of {len(self.nodes)} nodes on the NPU", *lines])
+        lines = table(("node", "operator", "device", "reason"), rows, "<<<<")
+        return f"{self.accelerator}: {count} of {len(self.nodes)} nodes on the NPU\n{lines}"
 
 
 def placement(graph: Graph, accelerator: str = "ethos-u55-128") -> Report:
@@ -103,17 +102,17 @@ def placement(graph: Graph, accelerator: str = "ethos-u55-128") -> Report:
     'the window is 9×9; the limit for a padded average is 8×8'
     """
     check_arguments("placement", graph, accelerator)
-    lowered = rewrite(graph)
+    model, refused = translated(graph)
     verdicts = collections.defaultdict(list)
-    for verdict in _verdicts(describe(lowered)):
-        verdicts[lowered.origins[verdict.node]].append(verdict)
+    for verdict in _verdicts(model):
+        verdicts[verdict.node].append(verdict)
 
     nodes = []
     for node in graph.nodes:
         own = verdicts[node.name]
         on_cpu = [verdict for verdict in own if verdict.limits]
         operations = tuple(verdict.block for verdict in own if verdict.block)
-        refusals = [lowered.refusals.get(node.name), *(verdict.failure for verdict in own)]
+        refusals = [refused.get(node.name), *(verdict.failure for verdict in own)]
         if any(refusals):
             device, reasons, operations, on_cpu = "unsupported", list(filter(None, refusals)), (), []
         elif on_cpu:
@@ -177,19 +176,17 @@ def _verdicts(model: Model) -> Iterator[_Verdict]:
     open_ends: set[int] = set()
     producers: dict[int, Operation] = {}
     for operator in model.operators:
-        inputs, source = tuple(model.tensors[index] for index in operator.inputs), operator.inputs[0]
-        y = model.tensors[operator.outputs[0]]
-        op = producers[operator.outputs[0]] = Operation(
-            operator.code, inputs, y, operator.options, producers.get(source)
+        op = producers[operator.outputs[0]] = Operation(model, operator)
+        source, limits = operator.inputs[0], list(broken_limits(op))
+        verdict = _Verdict(
+            operator.node, op.code, limits, next(failures(op, producers.get(source), on_npu=not limits), None)
         )
-        limits = list(broken_limits(op))
-        verdict = _Verdict(operator.node, op.code, limits, next(failures(op, on_npu=not limits), None))
         if not limits:
             verdict.fused = _is_activation(op) and source in open_ends and readers[source] == 1
             if not verdict.fused and op.code != "RESHAPE":
                 verdict.block = _block(op)
             if verdict.block in _BLOCKS.values() and not (
-                op.code in (*CLAMPS, *TABLES) or op.options.get("fusedActivationFunction")
+                op.code in (*CLAMPS, *TABLES) or op.option("fusedActivationFunction")
             ):
                 open_ends.add(operator.outputs[0])
         yield verdict

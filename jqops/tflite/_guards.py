@@ -15,11 +15,11 @@ from .._graph.graph import finish
 from .._ir.ir import Builder, Tensor
 from .._ops.slicing import Gather
 from .._ops.softmax import LIMIT_OF_8_BIT_RESULT, Softmax
+from .._passes.exact import INT8, INT32
 from .._targets import DEFAULT_TARGET, get_target
-from ._model import FileOperator, Model
 from ._reader import per_tensor
-from ._rewriter import INT8, INT32
-from ._translate import describe, rewrite
+from .model import FileOperator, Model
+from .translation import translated
 
 Producers = Mapping[int, FileOperator]
 
@@ -75,7 +75,7 @@ def _saved(op: Operator, operands: tuple[Tensor, ...], out: QParams | None) -> M
     """What `save` writes for one node."""
     builder, target = Builder(), get_target(DEFAULT_TARGET)
     inputs = [builder.tensor(x.name, x.shape, x.dtype, x.qparams) for x in operands]
-    return describe(rewrite(finish(builder, inputs, [builder.node(op.name, op, inputs, out, target)], target)))
+    return translated(finish(builder, inputs, [builder.node(op.name, op, inputs, out, target)], target)).model
 
 
 def _matched(guard: Model, start: int, model: Model, producers: Producers, index: int) -> dict[int, int] | None:

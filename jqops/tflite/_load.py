@@ -18,7 +18,6 @@ from .._graph.graph import Graph, finish, parts
 from .._ops.shape import Reshape
 from .._targets import DEFAULT_TARGET, Target, TargetLike, get_target
 from ._guards import without_guards
-from ._model import FileOperator, FileTensor, Model
 from ._reader import Reader, Tabulated, per_tensor
 from ._runtimes import unlabelled
 from ._source import Source
@@ -26,6 +25,7 @@ from ._unpack import MAX_FILE_BYTES, BadFile, unpack
 from .builtins import READ
 from .builtins.integers import ALWAYS, ON_CONSTANTS, read_integers
 from .builtins.tables import as_lookup
+from .model import FileOperator, FileTensor, Model
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _TAKE_FLOATS = {"QUANTIZE", "DEQUANTIZE", "SHAPE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE"}

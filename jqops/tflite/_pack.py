@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ._model import FileOperator, FileTensor, Model
 from ._schema import import_schema
+from .model import FileOperator, FileTensor, Model
 
 BUFFER_ALIGNMENT = 16
 

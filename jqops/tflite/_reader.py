@@ -13,15 +13,15 @@ import numpy as np
 from .._arrays.qarray import QArray, assemble
 from .._arrays.qparams import SMALLEST_SCALE, QParams
 from .._core.apply import apply
-from .._core.operator import Operator, Shape
-from .._ir.ir import Builder
+from .._core.operator import Operator
 from .._ops.quantization import Dequantize, Quantize
 from .._ops.reinterpret import Reinterpret
 from .._ops.shape import Reshape, Transpose
+from .._passes.exact import View
 from .._targets import Target
-from ._model import ACTIVATIONS, PADDINGS, FileOperator, FileTensor, Model
 from ._runtimes import runtime_of
 from ._unpack import check_size
+from .model import ACTIVATIONS, PADDINGS, FileOperator, FileTensor, Model
 
 _CODE_TYPES = {"int4": np.int8, "int8": np.int8, "uint8": np.uint8, "int16": np.int16, "int32": np.int32}
 
@@ -64,23 +64,16 @@ def kernel_qparams(tensor: FileTensor, channels: int, zero_point: bool) -> QPara
     )
 
 
-class Reader:
-    """Tensors are indices into `builder`; `position` counts the operands of the current operator."""
+class Reader(View):
+    """`position` counts the operands of the current operator."""
 
     operator: FileOperator
 
     def __init__(self, model: Model, target: Target) -> None:
-        self.model, self.target, self.builder = model, target, Builder()
-        self.runtime = runtime_of(target)
+        super().__init__(target)
+        self.model, self.runtime = model, runtime_of(target)
         # By the file's tensor index.
         self.values: dict[int, int | Tabulated] = {}
-        self.name = ""
-
-    def shape(self, x: int) -> Shape:
-        return self.builder.tensors[x].shape
-
-    def qparams(self, x: int) -> Any:
-        return self.builder.tensors[x].qparams
 
     def option(self, name: str, default: Any = 0) -> Any:
         return self.operator.options.get(name, default)
@@ -143,7 +136,7 @@ class Reader:
         """The data of an operand if it is a constant, else None."""
         data = self.declared(position).data
         x = self.values.get(self.operator.inputs[position])
-        return data if x is None else self.builder.constants.get(x) if isinstance(x, int) else None
+        return data if x is None else self.data(x) if isinstance(x, int) else None
 
     def integers(self, position: int) -> list[int]:
         """An operand that holds sizes, axes or positions."""

@@ -1,4 +1,4 @@
-"""`save`: rewrite, describe, pack, write."""
+"""`save`: translate, pack, write."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import os
 from .._graph.graph import Graph, parts
 from .._ir.structure import Structure
 from .._util.files import write_atomically
-from ._model import Model, Signature
 from ._pack import pack
 from ._runtimes import labelled
 from ._source import Source
-from ._translate import describe, rewrite
+from .model import Model, Signature
+from .translation import translated
 
 _MOST_LISTED = 8
 
@@ -36,14 +36,13 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
     structure = parts(graph)[0]
     if source := structure.source if isinstance(structure.source, Source) else None:
         source.check(graph)
-    rewritten = rewrite(graph)
-    if rewritten.refusals:
+    model, refusals = translated(graph, open_batch=source is not None and source.has_open_batch)
+    if refusals:
         operators = {node.name: node.op.name for node in graph.nodes}
-        lines = [f"node {name!r} ({operators[name]}): {reason}" for name, reason in rewritten.refusals.items()]
+        lines = [f"node {name!r} ({operators[name]}): {reason}" for name, reason in refusals.items()]
         if len(lines) > _MOST_LISTED:
             lines[_MOST_LISTED:] = [f"and {len(lines) - _MOST_LISTED} more nodes."]
         raise ValueError("\n  ".join(["tflite.save: TFLite cannot compute this graph exactly.", *lines]))
-    model = describe(rewritten, open_batch=source is not None and source.has_open_batch)
     if source:
         source.restore(model)
     model.extras = model.extras._replace(

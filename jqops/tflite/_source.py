@@ -6,8 +6,8 @@ import dataclasses
 from typing import NamedTuple
 
 from .._graph.graph import Graph
-from ._model import Extras, Model
 from ._runtimes import unlabelled
+from .model import Extras, Model
 
 # Metadata that goes by the indices of tensors or operators, which saving changes. Micro then plans the arena itself.
 _BY_INDEX = ("OfflineMemoryAllocation", "COMPRESSION_METADATA", "model_control_dependencies")

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ._model import Extras, FileOperator, FileTensor, Model, Signature
 from ._schema import import_schema
+from .model import Extras, FileOperator, FileTensor, Model, Signature
 
 MAX_FILE_BYTES = 2**30
 MAX_TENSOR_ELEMENTS = 2**28

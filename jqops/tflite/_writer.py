@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays.qparams import QParams
 from .._core.operator import Operator
-from .._graph.graph import Graph, parts
 from .._ir.ir import Node, Tensor
-from ._model import ACTIVATIONS, FileOperator, FileTensor, Model
+from .._ir.structure import Structure
 from ._runtimes import runtime_of
+from .model import ACTIVATIONS, FileOperator, FileTensor, Model
 
 
 class Builtin(NamedTuple):
@@ -33,12 +33,14 @@ class Writer:
     """Tensors are indices into `tensors`; `position` counts the operands of the current node."""
 
     node: Node
+    # The name of the graph's node that it stands for.
+    origin: str
 
-    def __init__(self, graph: Graph, open_batch: bool) -> None:
+    def __init__(self, structure: Structure, constants: Mapping[int, np.ndarray], open_batch: bool) -> None:
         # Whether LiteRT may resize the leading axis.
         self.open_batch = open_batch
-        self.structure, self.constants = parts(graph)
-        self.runtime = runtime_of(graph.target)
+        self.structure, self.constants = structure, constants
+        self.runtime = runtime_of(structure.target)
         self.tensors: list[FileTensor] = []
         self.operators: list[FileOperator] = []
         self._unnamed: list[FileTensor] = []
@@ -93,7 +95,7 @@ class Writer:
         output = self.result() if output is None else output
         version = max(version, {"int8": builtin.int8, "int16": builtin.int16}.get(self.tensors[inputs[0]].dtype, 1))
         self.operators.append(
-            FileOperator(builtin.code, tuple(inputs), (output,), options, self.node.name, builtin.options, version)
+            FileOperator(builtin.code, tuple(inputs), (output,), options, self.origin, builtin.options, version)
         )
         return output
 

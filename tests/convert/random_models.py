@@ -24,7 +24,7 @@ from flax import nnx
 
 import jqops as jq
 from jqops import nn, tflite
-from jqops.tflite._hazards import hazards_in
+from jqops.tflite.hazards import hazards_in
 from tests import micro, zoo
 
 from .random_layers import pick, random_layer, size

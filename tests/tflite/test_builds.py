@@ -9,7 +9,7 @@ import pytest
 
 import jqops as jq
 from jqops import ethos_u, tflite
-from jqops.tflite._hazards import TABLE, hazards_in
+from jqops.tflite.hazards import TABLE, hazards_in
 from tests import micro, vela
 from tests.support import random_kernel, random_qarray
 from tests.tflite_cases import File, assert_same, codes, loaded, parsed, saved

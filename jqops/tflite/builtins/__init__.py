@@ -1,42 +1,9 @@
 """The builtin operators, a family to a file, each read and written side by side."""
 
-from . import (
-    activations,
-    convolution,
-    elementwise,
-    gather,
-    joining,
-    matmul,
-    pooling,
-    quantization,
-    reduction,
-    resize,
-    shapes,
-    slicing,
-    softmax,
-    tables,
-    transposed,
-)
+import importlib
+import pkgutil
 
-_FAMILIES = [
-    module.FAMILY
-    for module in (
-        activations,
-        convolution,
-        elementwise,
-        gather,
-        joining,
-        matmul,
-        pooling,
-        quantization,
-        reduction,
-        resize,
-        shapes,
-        slicing,
-        softmax,
-        tables,
-        transposed,
-    )
-]
+_MODULES = [importlib.import_module(f".{module.name}", __name__) for module in pkgutil.iter_modules(__path__)]
+_FAMILIES = [module.FAMILY for module in _MODULES if hasattr(module, "FAMILY")]
 READ = {code: read for family in _FAMILIES for code, read in family.read.items()}
 SAVE = {kind: rules for family in _FAMILIES for kind, rules in family.save.items()}

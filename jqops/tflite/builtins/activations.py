@@ -22,8 +22,9 @@ from ..._ops.sigmoid import Sigmoid, Squash, Tanh
 from ..._ops.signs import Abs, Negative, PRelu
 from ..._ops.softmax import Softmax
 from ..._ops.unary import static_number
+from ..._passes.exact import INT8, INT16, UINT8, Inexpressible, as_type
+from .._forms import Forms
 from .._reader import Reader
-from .._rewriter import INT8, INT16, UINT8, Inexpressible, Rewriter, as_type
 from .._writer import Builtin, Writer
 from .family import Family, bare
 from .tables import tabulated
@@ -58,30 +59,30 @@ def read_number(reader: Reader, name: str) -> float:
     return static_number(reader.operator.code, name, reader.option(name))
 
 
-def rewrite_clamp(rewriter: Rewriter, op: Clamp, inputs: Sequence[int], out: QParams) -> int:
+def rewrite_clamp(forms: Forms, op: Clamp, inputs: Sequence[int], out: QParams) -> int:
     (x,) = inputs
     if isinstance(op, Relu6) and not op.rescales:
-        x = rewriter.signed(x)
-        own, out = rewriter.qparams(x), as_type(out, rewriter.dtype(x))
-        return rewriter.broadcast(Reinterpret.between(own, out), [rewriter.add(Relu6(), [x])], out)
+        x = forms.signed(x)
+        own, out = forms.qparams(x), as_type(out, forms.dtype(x))
+        return forms.broadcast(Reinterpret.between(own, out), [forms.add(Relu6(), [x])], out)
     # Vela derives the multiplier of a RELU otherwise than that of a QUANTIZE, so neither stands in for the other.
-    formula = rewriter.target._formula(op.name, out.dtype)
-    as_relu, as_quantize = (formula is rewriter.target._formula(name, out.dtype) for name in ("relu", "requantize"))
-    if not as_quantize and rewriter.dtype(x) == out.dtype == UINT8:
-        x, out = rewriter.shifted(x), as_type(out, INT8)
+    formula = forms.target._formula(op.name, out.dtype)
+    as_relu, as_quantize = (formula is forms.target._formula(name, out.dtype) for name in ("relu", "requantize"))
+    if not as_quantize and forms.dtype(x) == out.dtype == UINT8:
+        x, out = forms.shifted(x), as_type(out, INT8)
     with np.errstate(over="ignore"):
         steps = (np.array(op.bounds, np.float32) / out.scale).clip(-(2**17), 2**17)
     low, high = map(int, (round_half_away(steps) + out.zero_point).clip(out.qmin, out.qmax))
-    own = rewriter.qparams(x)
+    own = forms.qparams(x)
     symmetric = out.dtype == INT8 or not (out.dtype == UINT8 or own.zero_point or out.zero_point)
     has_relu = as_relu and own.dtype == out.dtype and symmetric and own.scale < out.scale * 2**12
     has_relu = has_relu and not (as_quantize and _precision_matters(own, 1, out, 1))
     if own != out and low == out.zero_point and has_relu:
-        x = rewriter.add(Relu(), [x], out)
-        rewriter.limits[x] = low, out.qmax
+        x = forms.add(Relu(), [x], out)
+        forms.limits[x] = low, out.qmax
     elif not as_quantize and own.scale != out.scale:
         raise Inexpressible(f"TFLite's RELU cannot go from {own} to {out}. Drop `out`, and add a jq.requantize.")
-    return rewriter.clamped(rewriter.requantized(x, out), low, high)
+    return forms.clamped(forms.requantized(x, out), low, high)
 
 
 def _precision_matters(own: QParams, gain: float, out: QParams, side: int) -> bool:
@@ -96,103 +97,101 @@ def _precision_matters(own: QParams, gain: float, out: QParams, side: int) -> bo
     return bool(np.diff(((np.stack([once, twice]) >> shift) + int(out.zero_point)).clip(out.qmin, out.qmax)).any())
 
 
-def _leaky_relu(rewriter: Rewriter, op: LeakyRelu, x: int, out: QParams) -> int:
+def _leaky_relu(forms: Forms, op: LeakyRelu, x: int, out: QParams) -> int:
     """As two lines, where the versions of LEAKY_RELU differ, or a negative multiplier would fail an assertion."""
-    own, slope = rewriter.qparams(x), op.negative_slope
-    if rewriter.target._formula(op.name, out.dtype) or out.dtype == UINT8:
-        return rewriter.add(op, [x], out)
+    own, slope = forms.qparams(x), op.negative_slope
+    if forms.target._formula(op.name, out.dtype) or out.dtype == UINT8:
+        return forms.add(op, [x], out)
     if slope >= 0 and not (_precision_matters(own, 1, out, 1) or _precision_matters(own, slope, out, -1)):
-        return rewriter.add(op, [x], out)
-    factor = rewriter.constant("slope", slope != 0, QParams(abs(slope) or 1.0, 0, out.dtype))
+        return forms.add(op, [x], out)
+    factor = forms.constant("slope", slope != 0, QParams(abs(slope) or 1.0, 0, out.dtype))
     mirrored = out.replace(zero_point=-1 - out.zero_point) if slope < 0 and out.dtype == INT8 else out
-    line = rewriter.broadcast(Multiply(), [x, factor], mirrored)
+    line = forms.broadcast(Multiply(), [x, factor], mirrored)
     if slope < 0:
-        line = rewriter.broadcast(Multiply(), [line, rewriter.constant("sign", -1, QParams(1.0, 0, out.dtype))], out)
-    return rewriter.broadcast(Maximum() if slope <= 1 else Minimum(), [rewriter.requantized(x, out), line], out)
+        line = forms.broadcast(Multiply(), [line, forms.constant("sign", -1, QParams(1.0, 0, out.dtype))], out)
+    return forms.broadcast(Maximum() if slope <= 1 else Minimum(), [forms.requantized(x, out), line], out)
 
 
-def _times_sign(rewriter: Rewriter, x: int, sign: int, out: QParams, activation: str | None = None) -> int:
-    rewriter.check_no_wrap(rewriter.reach(x), rewriter.scale(x) / float(out.scale))
-    factor = rewriter.constant("sign", sign + 128 * (out.dtype == UINT8), as_type(QParams(1.0), out.dtype))
-    return rewriter.broadcast(Multiply(activation), [x, factor], out)
+def _times_sign(forms: Forms, x: int, sign: int, out: QParams, activation: str | None = None) -> int:
+    forms.check_no_wrap(forms.reach(x), forms.scale(x) / float(out.scale))
+    factor = forms.constant("sign", sign + 128 * (out.dtype == UINT8), as_type(QParams(1.0), out.dtype))
+    return forms.broadcast(Multiply(activation), [x, factor], out)
 
 
-def rewrite_negative(rewriter: Rewriter, op: Negative, inputs: Sequence[int], out: QParams) -> int:
-    return rewriter.in_one_type(inputs, out, lambda operands, out: _times_sign(rewriter, operands[0], -1, out))
+def rewrite_negative(forms: Forms, op: Negative, inputs: Sequence[int], out: QParams) -> int:
+    return forms.in_one_type(inputs, out, lambda operands, out: _times_sign(forms, operands[0], -1, out))
 
 
-def rewrite_abs(rewriter: Rewriter, op: Abs, inputs: Sequence[int], out: QParams) -> int:
+def rewrite_abs(forms: Forms, op: Abs, inputs: Sequence[int], out: QParams) -> int:
     """ABS where its versions agree, and it rounds as the target's MUL does. Else the larger of x and −x."""
 
     def build(operands: list[int], out: QParams) -> int:
         (x,) = operands
-        own = rewriter.qparams(x)
-        rewriter.check_no_wrap(rewriter.reach(x), rewriter.scale(x) / float(out.scale))
-        as_multiply = own.scale == out.scale or not rewriter.target._formula(op.arithmetic, out.dtype)
+        own = forms.qparams(x)
+        forms.check_no_wrap(forms.reach(x), forms.scale(x) / float(out.scale))
+        as_multiply = own.scale == out.scale or not forms.target._formula(op.arithmetic, out.dtype)
         magnitudes = own.replace(zero_point=own.qmin)
         if as_multiply and out.dtype != UINT8 and not _precision_matters(magnitudes, 1, out, 1):
-            return rewriter.add(op, [x], out)
-        return rewriter.broadcast(Maximum(), [_times_sign(rewriter, x, sign, out) for sign in (1, -1)], out)
+            return forms.add(op, [x], out)
+        return forms.broadcast(Maximum(), [_times_sign(forms, x, sign, out) for sign in (1, -1)], out)
 
-    return rewriter.in_one_type(inputs, out, build)
+    return forms.in_one_type(inputs, out, build)
 
 
-def rewrite_prelu(rewriter: Rewriter, op: PRelu, inputs: Sequence[int], out: QParams) -> int:
+def rewrite_prelu(forms: Forms, op: PRelu, inputs: Sequence[int], out: QParams) -> int:
     """PRELU takes int8 slopes, and Vela builds it in ways of its own. Else a sum, of which one term is zero."""
 
     def build(operands: list[int], out: QParams) -> int:
-        x, slope = operands[0], rewriter.shifted(inputs[1]) if is_builtin else operands[1]
-        ratio = rewriter.scale(x) / float(out.scale)
-        rewriter.check_no_wrap(rewriter.reach(x), ratio)
-        rewriter.check_no_wrap(rewriter.reach(x) * rewriter.reach(slope), ratio * rewriter.scale(slope))
+        x, slope = operands[0], forms.shifted(inputs[1]) if is_builtin else operands[1]
+        ratio = forms.scale(x) / float(out.scale)
+        forms.check_no_wrap(forms.reach(x), ratio)
+        forms.check_no_wrap(forms.reach(x) * forms.reach(slope), ratio * forms.scale(slope))
         if is_builtin:
-            return rewriter.broadcast(op, [x, slope], out)
-        own = rewriter.qparams(x)
-        below = rewriter.broadcast(Multiply(), [rewriter.clamped(x, own.qmin, int(own.zero_point)), slope], out)
-        return rewriter.broadcast(Add(), [_times_sign(rewriter, x, 1, out, "relu"), below], out)
+            return forms.broadcast(op, [x, slope], out)
+        own = forms.qparams(x)
+        below = forms.broadcast(Multiply(), [forms.clamped(x, own.qmin, int(own.zero_point)), slope], out)
+        return forms.broadcast(Add(), [_times_sign(forms, x, 1, out, "relu"), below], out)
 
-    shape, other = map(rewriter.shape, inputs)
-    is_builtin = rewriter.dtype(inputs[1]).itemsize == 1 and np.broadcast_shapes(shape, other) == shape
-    is_builtin &= not (rewriter.target._formula(op.arithmetic, out.dtype) or rewriter.is_legacy(inputs[:1], out))
-    return rewriter.in_one_type(inputs[:1] if is_builtin else inputs, out, build)
+    shape, other = map(forms.shape, inputs)
+    is_builtin = forms.dtype(inputs[1]).itemsize == 1 and np.broadcast_shapes(shape, other) == shape
+    is_builtin &= not (forms.target._formula(op.arithmetic, out.dtype) or forms.is_legacy(inputs[:1], out))
+    return forms.in_one_type(inputs[:1] if is_builtin else inputs, out, build)
 
 
-def rewrite_rescaling(
-    rewriter: Rewriter, op: LeakyRelu | HardSwish | Rsqrt, inputs: Sequence[int], out: QParams
-) -> int:
+def rewrite_rescaling(forms: Forms, op: LeakyRelu | HardSwish | Rsqrt, inputs: Sequence[int], out: QParams) -> int:
     def build(operands: list[int], out: QParams) -> int:
         (x,) = operands
-        ratio = float(rewriter.scale(x)) / float(out.scale)
+        ratio = float(forms.scale(x)) / float(out.scale)
         if isinstance(op, LeakyRelu):
-            rewriter.check_no_wrap(rewriter.reach(x), ratio * max(abs(op.negative_slope), 1))
-            return _leaky_relu(rewriter, op, x, out)
+            forms.check_no_wrap(forms.reach(x), ratio * max(abs(op.negative_slope), 1))
+            return _leaky_relu(forms, op, x, out)
         if isinstance(op, HardSwish) and ratio >= 127.999:
             raise Inexpressible(
                 f"its input's scale is {ratio:.4g} times the result's, and TFLite needs a ratio below 128. Give the "
                 "result a larger scale."
             )
         if isinstance(op, Rsqrt):
-            rewriter.check_no_wrap(2**20, 2**-20 / math.sqrt(rewriter.scale(x)) / float(out.scale))
-        return rewriter.add(op, [x], out)
+            forms.check_no_wrap(2**20, 2**-20 / math.sqrt(forms.scale(x)) / float(out.scale))
+        return forms.add(op, [x], out)
 
     if isinstance(op, Rsqrt):
         # The device stops at a negative value, for which the graph gives what it gives for zero.
-        x = rewriter.shifted(inputs[0])
-        inputs = [rewriter.clamped(x, int(rewriter.qparams(x).zero_point), np.iinfo(rewriter.dtype(x)).max)]
-    return rewriter.in_one_type(inputs, out, build)
+        x = forms.shifted(inputs[0])
+        inputs = [forms.clamped(x, int(forms.qparams(x).zero_point), np.iinfo(forms.dtype(x)).max)]
+    return forms.in_one_type(inputs, out, build)
 
 
-def rewrite_squash(rewriter: Rewriter, op: Squash, inputs: Sequence[int], out: QParams) -> int:
+def rewrite_squash(forms: Forms, op: Squash, inputs: Sequence[int], out: QParams) -> int:
     (x,) = inputs
-    if out.dtype == UINT8 and not rewriter.is_legacy(inputs, out):  # Micro's int8 kernel rounds otherwise
-        table = apply(op, QArray(np.arange(256), rewriter.qparams(x)), out=out, target=rewriter.target)
-        return tabulated(rewriter, x, np.asarray(table.codes), out)
-    rewriter.require_symmetric(rewriter.qparams(x), out)
-    if rewriter.scale(x) > (most := 32767 / 12288 if out.dtype == INT16 else 8):
+    if out.dtype == UINT8 and not forms.is_legacy(inputs, out):  # Micro's int8 kernel rounds otherwise
+        table = apply(op, QArray(np.arange(256), forms.qparams(x)), out=out, target=forms.target)
+        return tabulated(forms, x, np.asarray(table.codes), out)
+    forms.require_symmetric(forms.qparams(x), out)
+    if forms.scale(x) > (most := 32767 / 12288 if out.dtype == INT16 else 8):
         raise Inexpressible(
-            f"its input's scale {rewriter.scale(x):.4g} could wrap around in TFLite's kernel. Keep it below {most:.3g}."
+            f"its input's scale {forms.scale(x):.4g} could wrap around in TFLite's kernel. Keep it below {most:.3g}."
         )
-    return rewriter.add(op, [x], out)
+    return forms.add(op, [x], out)
 
 
 def write_clip(writer: Writer, op: Clip) -> None:

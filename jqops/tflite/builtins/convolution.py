@@ -14,8 +14,9 @@ from ..._arithmetic.floats import INT32_MAX
 from ..._arrays.qparams import QParams
 from ..._arrays.window import Pair, Window
 from ..._ops.conv import Conv
+from ..._passes.exact import INT8, INT16, UINT8, Inexpressible
+from .._forms import Forms
 from .._reader import Reader
-from .._rewriter import INT8, INT16, UINT8, Inexpressible, Rewriter
 from .._writer import Builtin, Writer, fused
 from .family import Family
 from .weights import (
@@ -50,33 +51,33 @@ def is_depthwise(op: Conv, channels: int, dtype: np.dtype) -> bool:
     return op.groups == channels and (dtype != INT16 or op.accumulator_bits == 64) and channels > 1
 
 
-def convolved(rewriter: Rewriter, op: Conv, x: int, weights: Sequence[int], out: QParams) -> int:
+def convolved(forms: Forms, op: Conv, x: int, weights: Sequence[int], out: QParams) -> int:
     """A convolution in the forms that every build computes alike."""
-    (_, height, width, channels), dtype = rewriter.shape(x), rewriter.dtype(x)
+    (_, height, width, channels), dtype = forms.shape(x), forms.dtype(x)
     dilation: Any = tuple(step if taps > 1 else 1 for step, taps in zip(op.window.dilation, op.window.size))
     window = dataclasses.replace(op.window, dilation=dilation)
     op, depthwise = dataclasses.replace(op, window=window), is_depthwise(op, channels, dtype)
     if dtype == INT8 and op.groups == 1 and _fails_on_helium(window, height, width, channels):
-        return _upright(rewriter, op, x, weights, out)
+        return _upright(forms, op, x, weights, out)
     if min(map(min, window.padding)) < 0 or named_padding(window, (height, width)) is None:
-        x, op = rewriter.padded(x, ((0, 0), *window.padding, (0, 0))), dataclasses.replace(op, window=window.unpadded())
+        x, op = forms.padded(x, ((0, 0), *window.padding, (0, 0))), dataclasses.replace(op, window=window.unpadded())
     if max(size + sum(pads) for size, pads in zip((height, width), window.padding)) > LONGEST_AXIS:
-        x, op = _padded_first(rewriter, op, x, (0, 0))
-        return tiled(rewriter, op.window, x, lambda part: convolved(rewriter, op, part, weights, out))
+        x, op = _padded_first(forms, op, x, (0, 0))
+        return tiled(forms, op.window, x, lambda part: convolved(forms, op, part, weights, out))
     if op.groups > 1 and not depthwise:
-        return _by_groups(rewriter, op, x, weights, out)
-    result, (*taps, depth, outputs) = window.output((height, width)), rewriter.shape(weights[0])
+        return _by_groups(forms, op, x, weights, out)
+    result, (*taps, depth, outputs) = window.output((height, width)), forms.shape(weights[0])
     if (dtype == INT8 or depthwise) and (most := max(channels, outputs)) >= 2**16:
         raise Inexpressible(f"it has {most} channels, and CMSIS-NN and ESP-NN count only 65535. Split them.")
     if dtype == INT8 and window.dilation == (1, 1):
-        x, op = _for_esp32_s3(rewriter, op, x, outputs, depthwise)
+        x, op = _for_esp32_s3(forms, op, x, outputs, depthwise)
     # CMSIS-NN takes pixels in pairs, and sums one that is left over in 32 bits, with a 16-bit counter.
-    wraps = op.accumulator_bits == 64 and largest_sums(rewriter, weights[0], 2**15).max() > INT32_MAX
+    wraps = op.accumulator_bits == 64 and largest_sums(forms, weights[0], 2**15).max() > INT32_MAX
     if not depthwise and math.prod(result) % 2 and (wraps or math.prod(taps) * depth >= 2**16):
         x, op = _padded_first(
-            rewriter, op, x, (window.strides[0], 0) if result[0] >= result[1] else (0, window.strides[1])
+            forms, op, x, (window.strides[0], 0) if result[0] >= result[1] else (0, window.strides[1])
         )
-    return rewriter.sliced(rewriter.add(op, [x, *weights], out), (None, *map(range, result), None))
+    return forms.sliced(forms.add(op, [x, *weights], out), (None, *map(range, result), None))
 
 
 def _fails_on_helium(window: Window, height: int, width: int, channels: int) -> bool:
@@ -87,36 +88,36 @@ def _fails_on_helium(window: Window, height: int, width: int, channels: int) -> 
     return one_row and taps > 1 and stride > 1 and stride * channels % 4 == 0 and not covers
 
 
-def _upright(rewriter: Rewriter, op: Conv, x: int, weights: Sequence[int], out: QParams) -> int:
+def _upright(forms: Forms, op: Conv, x: int, weights: Sequence[int], out: QParams) -> int:
     """A convolution along one row, as one along a column."""
     window, (kernel, *bias) = op.window, weights
-    x = rewriter.transposed(rewriter.padded(x, ((0, 0), window.padding[0], (0, 0), (0, 0))), (0, 2, 1, 3))
-    kernel = reshaped_kernel(rewriter, kernel, (*window.size[::-1], *rewriter.shape(kernel)[2:]))
+    x = forms.transposed(forms.padded(x, ((0, 0), window.padding[0], (0, 0), (0, 0))), (0, 2, 1, 3))
+    kernel = reshaped_kernel(forms, kernel, (*window.size[::-1], *forms.shape(kernel)[2:]))
     window = Window(window.size[::-1], (window.strides[1], 1), padding=(window.padding[1], (0, 0)))
-    y = convolved(rewriter, dataclasses.replace(op, window=window), x, [kernel, *bias], out)
-    return rewriter.transposed(y, (0, 2, 1, 3))
+    y = convolved(forms, dataclasses.replace(op, window=window), x, [kernel, *bias], out)
+    return forms.transposed(y, (0, 2, 1, 3))
 
 
-def _by_groups(rewriter: Rewriter, op: Conv, x: int, weights: Sequence[int], out: QParams) -> int:
+def _by_groups(forms: Forms, op: Conv, x: int, weights: Sequence[int], out: QParams) -> int:
     """CMSIS-NN ignores groups in int16, and ESP-NN in int8."""
-    *_, depth, channels = rewriter.shape(weights[0])
-    width, is_constant = channels // op.groups, rewriter.data(weights[0]) is not None
-    together = max(_LEAST_CHANNELS // depth, 1) if is_constant and rewriter.dtype(x) != UINT8 else 1
+    *_, depth, channels = forms.shape(weights[0])
+    width, is_constant = channels // op.groups, forms.data(weights[0]) is not None
+    together = max(_LEAST_CHANNELS // depth, 1) if is_constant and forms.dtype(x) != UINT8 else 1
     results = []
     for first in range(0, op.groups, together):
         last = min(first + together, op.groups)
-        kernel, *bias = (output_channels(rewriter, each, range(first * width, last * width)) for each in weights)
+        kernel, *bias = (output_channels(forms, each, range(first * width, last * width)) for each in weights)
         if (count := last - first) > 1:
             own = np.kron(np.eye(count, dtype=np.int8), np.ones((depth, width), np.int8))
-            kernel = with_codes(rewriter, kernel, np.tile(rewriter.data(kernel), (1, 1, count, 1)) * own)
-        part = rewriter.sliced(x, (None, None, None, range(first * depth, last * depth)))
-        results.append(convolved(rewriter, dataclasses.replace(op, groups=1), part, [kernel, *bias], out))
-    return rewriter.joined(results, 3)
+            kernel = with_codes(forms, kernel, np.tile(forms.data(kernel), (1, 1, count, 1)) * own)
+        part = forms.sliced(x, (None, None, None, range(first * depth, last * depth)))
+        results.append(convolved(forms, dataclasses.replace(op, groups=1), part, [kernel, *bias], out))
+    return forms.joined(results, 3)
 
 
-def _for_esp32_s3(rewriter: Rewriter, op: Conv, x: int, outputs: int, depthwise: bool) -> tuple[int, Conv]:
+def _for_esp32_s3(forms: Forms, op: Conv, x: int, outputs: int, depthwise: bool) -> tuple[int, Conv]:
     """Pads first wherever its kernels would pad wrongly, or past the end of their scratch memory."""
-    window, (_, *extent, channels), more = op.window, rewriter.shape(x), (0, 0)
+    window, (_, *extent, channels), more = op.window, forms.shape(x), (0, 0)
     before, after = zip(*_reached(window, extent, more))
     if not depthwise:
         unfolds = window.size[1] * channels < 16 <= window.area * channels
@@ -131,8 +132,8 @@ def _for_esp32_s3(rewriter: Rewriter, op: Conv, x: int, outputs: int, depthwise:
         fails = before[0] != before[1] or (large and not any(before) and filled != extent)
     else:
         in_rows = (math.prod(extent) + window.area) * channels > 24 * 1024
-        fails = in_rows and after[0] > 0 and rewriter.qparams(x).zero_point != 0
-    return _padded_first(rewriter, op, x, more) if fails else (x, op)
+        fails = in_rows and after[0] > 0 and forms.qparams(x).zero_point != 0
+    return _padded_first(forms, op, x, more) if fails else (x, op)
 
 
 def _reached(window: Window, extent: Sequence[int], more: Pair) -> list[Pair]:
@@ -144,16 +145,16 @@ def _reached(window: Window, extent: Sequence[int], more: Pair) -> list[Pair]:
     ]
 
 
-def _padded_first(rewriter: Rewriter, op: Conv, x: int, more: Pair) -> tuple[int, Conv]:
+def _padded_first(forms: Forms, op: Conv, x: int, more: Pair) -> tuple[int, Conv]:
     """The input with its padding, and with `more` rows and columns after the last window."""
-    window, (batch, height, width, channels) = op.window, rewriter.shape(x)
+    window, (batch, height, width, channels) = op.window, forms.shape(x)
     rows, columns = _reached(window, (height, width), more)
     if max(window.strides) <= _LONGEST_NPU_STRIDE:
-        x = rewriter.padded(x, ((0, 0), rows, columns, (0, 0)))
+        x = forms.padded(x, ((0, 0), rows, columns, (0, 0)))
     else:
-        x = rewriter.reshaped(x, (batch, height, width * channels))
-        x = rewriter.padded(x, ((0, 0), rows, (columns[0] * channels, columns[1] * channels)))
-        x = rewriter.reshaped(x, (batch, height + sum(rows), width + sum(columns), channels))
+        x = forms.reshaped(x, (batch, height, width * channels))
+        x = forms.padded(x, ((0, 0), rows, (columns[0] * channels, columns[1] * channels)))
+        x = forms.reshaped(x, (batch, height + sum(rows), width + sum(columns), channels))
     return x, dataclasses.replace(op, window=window.unpadded())
 
 

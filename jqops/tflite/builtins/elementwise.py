@@ -11,16 +11,9 @@ import numpy as np
 from ..._arrays.qparams import QParams
 from ..._ops.elementwise import Add, Binary, Maximum, Minimum, Multiply, Subtract
 from ..._ops.quantization import Requantize
+from ..._passes.exact import INT16, Inexpressible, WideMaximum, WideMinimum, comparison
+from .._forms import Forms, with_fusable
 from .._reader import Reader
-from .._rewriter import (
-    INT16,
-    Inexpressible,
-    Rewriter,
-    WideMaximum,
-    WideMinimum,
-    comparison,
-    with_fusable,
-)
 from .._writer import Builtin, Writer, fused
 from .family import Family, bare
 
@@ -61,34 +54,34 @@ def read_squared_difference(reader: Reader) -> int:
     return reader.add(Multiply(), [difference, difference], reader.out())
 
 
-def rewrite_add(rewriter: Rewriter, op: Add, inputs: Sequence[int], out: QParams) -> int:
+def rewrite_add(forms: Forms, op: Add, inputs: Sequence[int], out: QParams) -> int:
     def build(operands: list[int], out: QParams) -> int:
-        largest, room = max(map(rewriter.scale, operands)), 2 ** (14 if out.dtype == INT16 else 19)
+        largest, room = max(map(forms.scale, operands)), 2 ** (14 if out.dtype == INT16 else 19)
         if largest / float(out.scale) >= room * (1 - 2.0**-24):
             raise Inexpressible(
                 f"an operand's scale is {largest / float(out.scale):.4g} times the result's, and TFLite needs a "
                 f"ratio below {room}. Give the result a larger scale."
             )
-        return rewriter.broadcast(with_fusable(op), operands, out)
+        return forms.broadcast(with_fusable(op), operands, out)
 
-    return rewriter.in_one_type(inputs, out, build)
+    return forms.in_one_type(inputs, out, build)
 
 
-def rewrite_multiply(rewriter: Rewriter, op: Multiply, inputs: Sequence[int], out: QParams) -> int:
+def rewrite_multiply(forms: Forms, op: Multiply, inputs: Sequence[int], out: QParams) -> int:
     def build(operands: list[int], out: QParams) -> int:
-        ratio = math.prod(map(rewriter.scale, operands)) / float(out.scale)
-        rewriter.check_no_wrap(math.prod(map(rewriter.reach, operands)), ratio)
-        y = rewriter.broadcast(with_fusable(op), operands, out)
+        ratio = math.prod(map(forms.scale, operands)) / float(out.scale)
+        forms.check_no_wrap(math.prod(map(forms.reach, operands)), ratio)
+        y = forms.broadcast(with_fusable(op), operands, out)
         if operands[0] == operands[1]:  # a square is not negative
-            rewriter.limits[y] = int(out.zero_point), rewriter.code_range(y)[1]
+            forms.limits[y] = int(out.zero_point), forms.code_range(y)[1]
         return y
 
-    return rewriter.in_one_type(inputs, out, build)
+    return forms.in_one_type(inputs, out, build)
 
 
-def rewrite_maximum(rewriter: Rewriter, op: Maximum, inputs: Sequence[int], out: QParams) -> int:
-    operands = [rewriter.signed(rewriter.requantized(x, out)) for x in inputs]
-    return rewriter.broadcast(comparison(type(op), out.dtype), operands, rewriter.qparams(operands[0]))
+def rewrite_maximum(forms: Forms, op: Maximum, inputs: Sequence[int], out: QParams) -> int:
+    operands = [forms.signed(forms.requantized(x, out)) for x in inputs]
+    return forms.broadcast(comparison(type(op), out.dtype), operands, forms.qparams(operands[0]))
 
 
 def write_add(writer: Writer, op: Add) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..._core.operator import Operator
+from .._forms import Forms
 from .._reader import Reader
-from .._rewriter import Rewriter
 from .._writer import Builtin, Writer
 
 Read = Callable[[Reader], Any]
-Rewrite = Callable[[Rewriter, Any, Sequence[int], Any], int]
+Rewrite = Callable[[Forms, Any, Sequence[int], Any], int]
 Write = Callable[[Writer, Any], None]
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from ..._arrays.qparams import QParams
 from ..._ops.elementwise import Add
 from ..._ops.slicing import Gather, one_axis
+from ..._passes.exact import INT8, INT16, INT32, Inexpressible
+from .._forms import Forms
 from .._reader import Reader
-from .._rewriter import INT8, INT16, INT32, Inexpressible, Rewriter
 from .._writer import Builtin, Writer
 from .elementwise import ADD, MAXIMUM, MINIMUM, MUL
 from .family import Family
@@ -37,40 +38,40 @@ def read_embedding_lookup(reader: Reader) -> int:
     return _gathered(reader, reader.copied(1), reader.operand(0), 0)
 
 
-def rewrite_gather(rewriter: Rewriter, op: Gather, inputs: Sequence[int], out: Any) -> int:
-    x, indices = rewriter.signed(inputs[0]), inputs[1]
-    shape, positions = rewriter.shape(x), rewriter.data(indices)
-    result = (*shape[: op.axis], *rewriter.shape(indices), *shape[op.axis + 1 :])
+def rewrite_gather(forms: Forms, op: Gather, inputs: Sequence[int], out: Any) -> int:
+    x, indices = forms.signed(inputs[0]), inputs[1]
+    shape, positions = forms.shape(x), forms.data(indices)
+    result = (*shape[: op.axis], *forms.shape(indices), *shape[op.axis + 1 :])
     if positions is not None:
         positions = (positions.astype(np.int64) % shape[op.axis]).astype(np.int32)
-        indices = rewriter.constant("indices", positions)
-    elif rewriter.dtype(indices) != INT32:
-        raise Inexpressible(f"TFLite Micro gathers by int32 indices, not {rewriter.dtype(indices)}. Cast them.")
-    if not 1 <= len(rewriter.shape(indices)) <= 4:
-        indices = rewriter.reshaped(indices, [math.prod(rewriter.shape(indices))])
-    if rewriter.dtype(x).itemsize == 1 or rewriter.runtime.gathers_any_type:
-        return rewriter.reshaped(rewriter.add(op, [x, indices]), result)
+        indices = forms.constant("indices", positions)
+    elif forms.dtype(indices) != INT32:
+        raise Inexpressible(f"TFLite Micro gathers by int32 indices, not {forms.dtype(indices)}. Cast them.")
+    if not 1 <= len(forms.shape(indices)) <= 4:
+        indices = forms.reshaped(indices, [math.prod(forms.shape(indices))])
+    if forms.dtype(x).itemsize == 1 or forms.runtime.gathers_any_type:
+        return forms.reshaped(forms.add(op, [x, indices]), result)
     if positions is None:
-        return rewriter.reshaped(_by_bytes(rewriter, op, x, indices), result)
+        return forms.reshaped(_by_bytes(forms, op, x, indices), result)
     # Micro gathers only int8, but known positions are also slices.
     runs = np.split(positions.ravel(), np.flatnonzero(np.diff(positions.ravel()) != 1) + 1)
     whole = [None] * len(shape)
-    parts = [rewriter.sliced(x, [*whole[: op.axis], range(run[0], run[-1] + 1), *whole[op.axis + 1 :]]) for run in runs]
-    return rewriter.reshaped(rewriter.joined(parts, op.axis), result)
+    parts = [forms.sliced(x, [*whole[: op.axis], range(run[0], run[-1] + 1), *whole[op.axis + 1 :]]) for run in runs]
+    return forms.reshaped(forms.joined(parts, op.axis), result)
 
 
-def _by_bytes(rewriter: Rewriter, op: Gather, table: int, indices: int) -> int:
+def _by_bytes(forms: Forms, op: Gather, table: int, indices: int) -> int:
     """From a constant int16 table, as the sum of its high and its low bytes."""
-    codes, qparams = rewriter.data(table), rewriter.qparams(table)
+    codes, qparams = forms.data(table), forms.qparams(table)
     if codes is None or qparams is None or qparams.dtype != INT16:
-        rewriter.require(table, INT8)
-    rewriter.require_symmetric(qparams)
+        forms.require(table, INT8)
+    forms.require_symmetric(qparams)
     halves = [
-        rewriter.constant("high", codes >> 8, QParams(qparams.scale * 256)),
-        rewriter.constant("low", (codes & 255) - 128, QParams(qparams.scale, -128)),
+        forms.constant("high", codes >> 8, QParams(qparams.scale * 256)),
+        forms.constant("low", (codes & 255) - 128, QParams(qparams.scale, -128)),
     ]
-    parts = [rewriter.requantized(rewriter.add(op, [half, indices]), qparams) for half in halves]
-    return rewriter.broadcast(Add(), parts, qparams)
+    parts = [forms.requantized(forms.add(op, [half, indices]), qparams) for half in halves]
+    return forms.broadcast(Add(), parts, qparams)
 
 
 def write_gather(writer: Writer, op: Gather) -> None:

@@ -10,8 +10,9 @@ import numpy as np
 from ..._arrays.qparams import QParams
 from ..._ops.joining import Concatenate, Pad, Tile
 from ..._ops.slicing import one_axis
+from ..._passes.exact import UINT8, Inexpressible
+from .._forms import Forms
 from .._reader import Reader, has_scale, per_tensor
-from .._rewriter import MAX_JOINED, UINT8, Inexpressible, Rewriter
 from .._unpack import check_size
 from .._writer import Builtin, Writer
 from .family import Family
@@ -84,33 +85,33 @@ def read_mirror_pad(reader: Reader) -> int:
     return x
 
 
-def rewrite_concatenate(rewriter: Rewriter, op: Concatenate, inputs: Sequence[int], out: QParams | None) -> int:
-    parts = [x for x in inputs if rewriter.shape(x)[op.axis]]
+def rewrite_concatenate(forms: Forms, op: Concatenate, inputs: Sequence[int], out: QParams | None) -> int:
+    parts = [x for x in inputs if forms.shape(x)[op.axis]]
     if out is None:
-        return rewriter.joined(parts, op.axis)
-    if rewriter.is_legacy(parts, out):  # its kernel converts in float32
-        groups = [parts[at : at + MAX_JOINED] for at in range(0, len(parts), MAX_JOINED)]
-        return rewriter.joined([rewriter.add(op, group, out) for group in groups], op.axis)
-    if rewriter.runtime.uint8_kernels and out.dtype == UINT8 and UINT8 in map(rewriter.dtype, parts):
+        return forms.joined(parts, op.axis)
+    if forms.is_legacy(parts, out):  # its kernel converts in float32
+        groups = [parts[at : at + forms.most_joined] for at in range(0, len(parts), forms.most_joined)]
+        return forms.joined([forms.add(op, group, out) for group in groups], op.axis)
+    if forms.runtime.uint8_kernels and out.dtype == UINT8 and UINT8 in map(forms.dtype, parts):
         raise Inexpressible("LiteRT cannot join uint8 with other types. Requantize the others first.")
-    return rewriter.joined([rewriter.signed(rewriter.requantized(x, out)) for x in parts], op.axis)
+    return forms.joined([forms.signed(forms.requantized(x, out)) for x in parts], op.axis)
 
 
-def rewrite_tile(rewriter: Rewriter, op: Tile, inputs: Sequence[int], out: Any) -> int:
+def rewrite_tile(forms: Forms, op: Tile, inputs: Sequence[int], out: Any) -> int:
     """Micro has no TILE. Copies are joined in tens, hundreds and so on, so a long run takes few operators."""
-    x = rewriter.signed(inputs[0])
+    x = forms.signed(inputs[0])
     for axis, count in enumerate(op.repeats):
         parts = []
-        while count > MAX_JOINED:
-            count, rest = divmod(count, MAX_JOINED)
+        while count > forms.most_joined:
+            count, rest = divmod(count, forms.most_joined)
             parts += [x] * rest
-            x = rewriter.joined([x] * MAX_JOINED, axis)
-        x = rewriter.joined(parts + [x] * count, axis)
+            x = forms.joined([x] * forms.most_joined, axis)
+        x = forms.joined(parts + [x] * count, axis)
     return x
 
 
-def rewrite_pad(rewriter: Rewriter, op: Pad, inputs: Sequence[int], out: Any) -> int:
-    return rewriter.padded(rewriter.signed(inputs[0]), op.widths, op.value)
+def rewrite_pad(forms: Forms, op: Pad, inputs: Sequence[int], out: Any) -> int:
+    return forms.padded(forms.signed(inputs[0]), op.widths, op.value)
 
 
 def write_concatenate(writer: Writer, op: Concatenate) -> None:

@@ -14,9 +14,10 @@ from ..._arrays.qparams import QParams
 from ..._arrays.window import Window
 from ..._ops.conv import Conv
 from ..._ops.matmul import BatchMatmul, Dense
+from ..._passes.exact import INT8, INT16, Inexpressible
 from ..._targets import Formula, Target
+from .._forms import Forms
 from .._reader import Reader
-from .._rewriter import INT8, INT16, Inexpressible, Rewriter
 from .._writer import Builtin, Writer, fused
 from .convolution import convolved
 from .family import Family
@@ -55,36 +56,36 @@ def read_batch_matmul(reader: Reader) -> int:
     return reader.add(op, [a, b], reader.out())
 
 
-def _dense(rewriter: Rewriter, op: Dense, x: int, weights: Sequence[int], out: QParams) -> int:
-    (*batch, depth), (kernel, *bias) = rewriter.shape(x), weights
-    rows, channels, per_channel = math.prod(batch), rewriter.shape(kernel)[1], rewriter.scale(kernel).size > 1
+def _dense(forms: Forms, op: Dense, x: int, weights: Sequence[int], out: QParams) -> int:
+    (*batch, depth), (kernel, *bias) = forms.shape(x), weights
+    rows, channels, per_channel = math.prod(batch), forms.shape(kernel)[1], forms.scale(kernel).size > 1
     # In int16, CMSIS-NN and ESP-NN take only one scale and a 64-bit bias.
     unsafe = out.dtype == INT16 and (per_channel or op.accumulator_bits == 32)
-    deep = out.dtype == INT8 and depth >= 2**16 and rewriter.data(kernel) is not None
-    as_conv = _rescales_as_convolution(rewriter.target, per_channel)
+    deep = out.dtype == INT8 and depth >= 2**16 and forms.data(kernel) is not None
+    as_conv = _rescales_as_convolution(forms.target, per_channel)
     conv = Conv(window=Window((1, 1)), activation=op.activation, accumulator_bits=op.accumulator_bits)
     if deep and as_conv:  # ESP-NN counts features in 16 bits, so they become a row of shorter pixels
         taps = depth // 2**14
         more = -depth % taps
-        image = rewriter.padded(rewriter.reshaped(x, (rows, depth)), ((0, 0), (0, more)))
-        image = rewriter.reshaped(image, (1, rows, taps, (depth + more) // taps))
-        codes = np.pad(rewriter.data(kernel), ((0, more), (0, 0))).reshape(1, taps, -1, channels)
+        image = forms.padded(forms.reshaped(x, (rows, depth)), ((0, 0), (0, more)))
+        image = forms.reshaped(image, (1, rows, taps, (depth + more) // taps))
+        codes = np.pad(forms.data(kernel), ((0, more), (0, 0))).reshape(1, taps, -1, channels)
         conv = dataclasses.replace(conv, window=Window((1, taps)))
-        y = convolved(rewriter, conv, image, [with_codes(rewriter, kernel, codes), *bias], out)
+        y = convolved(forms, conv, image, [with_codes(forms, kernel, codes), *bias], out)
     elif unsafe and as_conv:
-        image = x if len(batch) == 3 and batch[0] == 1 else rewriter.reshaped(x, (1, rows, 1, depth))
-        y = convolved(rewriter, conv, image, [reshaped_kernel(rewriter, kernel, (1, 1, depth, channels)), *bias], out)
+        image = x if len(batch) == 3 and batch[0] == 1 else forms.reshaped(x, (1, rows, 1, depth))
+        y = convolved(forms, conv, image, [reshaped_kernel(forms, kernel, (1, 1, depth, channels)), *bias], out)
     elif out.dtype == INT8 and channels >= 2**16:  # ESP-NN counts them in 16 bits
         bounds = np.linspace(0, channels, channels // 2**15 + 1).astype(int).tolist()
         parts = (
-            [output_channels(rewriter, each, range(*ends)) for each in weights] for ends in itertools.pairwise(bounds)
+            [output_channels(forms, each, range(*ends)) for each in weights] for ends in itertools.pairwise(bounds)
         )
-        y = rewriter.joined([_dense(rewriter, op, x, part, out) for part in parts], len(batch))
+        y = forms.joined([_dense(forms, op, x, part, out) for part in parts], len(batch))
     elif len(batch) in (2, 3) and (per_channel or depth % 4 or out.dtype != INT8):
-        y = rewriter.add(op, [x, *weights], out)
+        y = forms.add(op, [x, *weights], out)
     else:  # CMSIS-NN stops at an assertion, unless there are two axes
-        y = rewriter.add(op, [rewriter.reshaped(x, (rows, depth)), *weights], out)
-    return rewriter.reshaped(y, (*batch, channels))
+        y = forms.add(op, [forms.reshaped(x, (rows, depth)), *weights], out)
+    return forms.reshaped(y, (*batch, channels))
 
 
 def _rescales_as_convolution(target: Target, per_channel: bool) -> bool:
@@ -92,7 +93,7 @@ def _rescales_as_convolution(target: Target, per_channel: bool) -> bool:
     return target._formula("dense", INT16) in alike
 
 
-def rewrite_batch_matmul(rewriter: Rewriter, op: BatchMatmul, inputs: Sequence[int], out: QParams) -> int:
+def rewrite_batch_matmul(forms: Forms, op: BatchMatmul, inputs: Sequence[int], out: QParams) -> int:
     def build(operands: list[int], out: QParams) -> int:
         if out.dtype == INT16 and op.accumulator_bits != 64:
             raise Inexpressible(
@@ -100,12 +101,12 @@ def rewrite_batch_matmul(rewriter: Rewriter, op: BatchMatmul, inputs: Sequence[i
                 "first operand int16, or everything int8."
             )
         a, b = operands
-        bound = rewriter.shape(a)[-1 - op.transpose_a] * rewriter.reach(a) * rewriter.reach(b)
-        check_rescale(rewriter, op.accumulator_bits, bound, rewriter.scale(a) * rewriter.scale(b) / float(out.scale))
-        return rewriter.broadcast(op, operands, out, inner=2)
+        bound = forms.shape(a)[-1 - op.transpose_a] * forms.reach(a) * forms.reach(b)
+        check_rescale(forms, op.accumulator_bits, bound, forms.scale(a) * forms.scale(b) / float(out.scale))
+        return forms.broadcast(op, operands, out, inner=2)
 
     # There is no uint8 kernel, even in LiteRT.
-    return rewriter.in_one_type([*map(rewriter.shifted, inputs)], out, build)
+    return forms.in_one_type([*map(forms.shifted, inputs)], out, build)
 
 
 def write_dense(writer: Writer, op: Dense) -> None:

@@ -12,8 +12,9 @@ import numpy as np
 from ..._arrays.qparams import QParams
 from ..._arrays.window import Window
 from ..._ops.pool import AVERAGE_FRACTION_BITS, AvgPool, MaxPool, Pool
+from ..._passes.exact import INT16, UINT8, Inexpressible
+from .._forms import Forms, fusable
 from .._reader import Reader
-from .._rewriter import INT16, UINT8, Inexpressible, Rewriter, fusable
 from .._unpack import check_size
 from .._writer import Builtin, Writer, fused
 from .family import Family
@@ -35,30 +36,30 @@ def read_pool(reader: Reader, kind: type[Pool]) -> int:
     return reader.add(kind(window, reader.activation()), [x])
 
 
-def rewrite_max_pool(rewriter: Rewriter, op: MaxPool, inputs: Sequence[int], out: QParams) -> int:
+def rewrite_max_pool(forms: Forms, op: MaxPool, inputs: Sequence[int], out: QParams) -> int:
     (x,) = inputs
-    activation = fusable(op.activation) if rewriter.qparams(x) == out else None
-    pooled = _pool(rewriter, MaxPool(op.window, activation), rewriter.signed(x), -np.inf)
-    return rewriter.requantized(pooled, out)
+    activation = fusable(op.activation) if forms.qparams(x) == out else None
+    pooled = _pool(forms, MaxPool(op.window, activation), forms.signed(x), -np.inf)
+    return forms.requantized(pooled, out)
 
 
-def rewrite_avg_pool(rewriter: Rewriter, op: AvgPool, inputs: Sequence[int], out: QParams) -> int:
+def rewrite_avg_pool(forms: Forms, op: AvgPool, inputs: Sequence[int], out: QParams) -> int:
     (x,) = inputs
-    working, activation = rewriter.qparams(x), None
+    working, activation = forms.qparams(x), None
     if working != out and working.dtype.itemsize == 1:
         working = QParams(working.scale * np.float32(2.0**-AVERAGE_FRACTION_BITS), 0, INT16)
-    elif working.dtype == UINT8 and not rewriter.is_legacy([x]):
+    elif working.dtype == UINT8 and not forms.is_legacy([x]):
         # Ties round away from code 0, so the raw codes must stay as they are.
         working = working.replace(dtype=INT16)
     elif working == out:
         activation = fusable(op.activation)
     fill = 0.0 if op.count_padding else None
-    return rewriter.requantized(_pool(rewriter, AvgPool(op.window, activation), rewriter.signed(x), fill, working), out)
+    return forms.requantized(_pool(forms, AvgPool(op.window, activation), forms.signed(x), fill, working), out)
 
 
-def _pool(rewriter: Rewriter, op: Pool, x: int, fill: float | None, working: QParams | None = None) -> int:
+def _pool(forms: Forms, op: Pool, x: int, fill: float | None, working: QParams | None = None) -> int:
     """Pools in the `working` parameters. `fill` is a value that may stand in the padding, if there is one."""
-    window, extent = op.window, rewriter.shape(x)[1:3]
+    window, extent = op.window, forms.shape(x)[1:3]
     if window.size == (1, 1):
         window = dataclasses.replace(window, dilation=(1, 1))
     name, kept = named_padding(window, extent), [None, None]
@@ -66,24 +67,24 @@ def _pool(rewriter: Rewriter, op: Pool, x: int, fill: float | None, working: QPa
     if name == "VALID":
         window = window.unpadded()
     elif fill is not None and (name is None or fill == 0 or window.dilation != (1, 1)):
-        x, window = rewriter.padded(x, ((0, 0), *window.padding, (0, 0)), fill), window.unpadded()
+        x, window = forms.padded(x, ((0, 0), *window.padding, (0, 0)), fill), window.unpadded()
     elif name is None or window.dilation != (1, 1):
         window, kept = _among_every_position(window, extent)
     if window.dilation != (1, 1):
-        x, window = _side_by_side(rewriter, x, window), Window(window.size, window.size)
-    x = x if working is None else rewriter.requantized(x, working)
-    return rewriter.sliced(_in_parts(rewriter, dataclasses.replace(op, window=window), x), (None, *kept, None))
+        x, window = _side_by_side(forms, x, window), Window(window.size, window.size)
+    x = x if working is None else forms.requantized(x, working)
+    return forms.sliced(_in_parts(forms, dataclasses.replace(op, window=window), x), (None, *kept, None))
 
 
-def _in_parts(rewriter: Rewriter, op: Pool, x: int) -> int:
-    if max(extent := rewriter.shape(x)[1:3]) <= _LONGEST_POOL:
-        return rewriter.add(op, [x])
+def _in_parts(forms: Forms, op: Pool, x: int) -> int:
+    if max(extent := forms.shape(x)[1:3]) <= _LONGEST_POOL:
+        return forms.add(op, [x])
     if op.window.is_padded:
         raise Inexpressible(
             f"ESP-NN pools at most {_LONGEST_POOL} rows or columns, and parts of {extent} cannot leave out the "
             "padding. Use count_padding=True, or no padding."
         )
-    return tiled(rewriter, op.window, x, functools.partial(_in_parts, rewriter, op))
+    return tiled(forms, op.window, x, functools.partial(_in_parts, forms, op))
 
 
 def _among_every_position(window: Window, extent: Sequence[int]) -> tuple[Window, list[Any]]:
@@ -101,18 +102,18 @@ def _among_every_position(window: Window, extent: Sequence[int]) -> tuple[Window
     return every, kept
 
 
-def _side_by_side(rewriter: Rewriter, x: int, window: Window) -> int:
+def _side_by_side(forms: Forms, x: int, window: Window) -> int:
     """The windows of a dilated pool laid out next to each other, undilated."""
     for axis, count, taps, stride, step in zip(
-        (1, 2), window.output(rewriter.shape(x)[1:3]), window.size, window.strides, window.dilation
+        (1, 2), window.output(forms.shape(x)[1:3]), window.size, window.strides, window.dilation
     ):
-        shape, ranges = list(rewriter.shape(x)), [None] * 4
+        shape, ranges = list(forms.shape(x)), [None] * 4
         parts = [
-            rewriter.sliced(x, [*ranges[:axis], range(at, at + (count - 1) * stride + 1, stride), *ranges[axis + 1 :]])
+            forms.sliced(x, [*ranges[:axis], range(at, at + (count - 1) * stride + 1, stride), *ranges[axis + 1 :]])
             for at in range(0, taps * step, step)
         ]
         shape[axis] = count * taps
-        x = rewriter.reshaped(rewriter.joined(parts, axis + 1), shape)
+        x = forms.reshaped(forms.joined(parts, axis + 1), shape)
     return x
 
 

@@ -14,8 +14,9 @@ from ..._core.operator import Operator
 from ..._ops.quantization import Dequantize, Quantize, Requantize, dequantize, quantize, requantize
 from ..._ops.reinterpret import Reinterpret
 from ..._ops.shape import Reshape
+from ..._passes.exact import INT8, INT16, INT32, UINT8, Inexpressible, as_type
+from .._forms import Forms
 from .._reader import Reader
-from .._rewriter import INT8, INT16, INT32, UINT8, Inexpressible, Rewriter, as_type
 from .._writer import Builtin, Writer
 from .elementwise import MAXIMUM
 from .family import Family
@@ -33,16 +34,16 @@ def read_dequantize(reader: Reader) -> int:
     return reader.add(Dequantize(), [reader.quantized(0)])
 
 
-def rewrite_requantize(rewriter: Rewriter, op: Operator, inputs: Sequence[int], out: QParams) -> int:
-    return rewriter.requantized(inputs[0], out)
+def rewrite_requantize(forms: Forms, op: Operator, inputs: Sequence[int], out: QParams) -> int:
+    return forms.requantized(inputs[0], out)
 
 
-def rewrite_quantize(rewriter: Rewriter, op: Quantize, inputs: Sequence[int], out: QParams) -> int:
-    source = rewriter.builder.producers.get(inputs[0])
-    if source is None and rewriter.dtype(inputs[0]) == np.float32 and out.dtype != INT32:
-        return rewriter.add(op, inputs, as_type(out, INT8) if out.dtype == UINT8 else out)
+def rewrite_quantize(forms: Forms, op: Quantize, inputs: Sequence[int], out: QParams) -> int:
+    source = forms.builder.producers.get(inputs[0])
+    if source is None and forms.dtype(inputs[0]) == np.float32 and out.dtype != INT32:
+        return forms.add(op, inputs, as_type(out, INT8) if out.dtype == UINT8 else out)
     x = source.inputs[0] if source and isinstance(source.op, Dequantize) else inputs[0]
-    own = rewriter.qparams(x)
+    own = forms.qparams(x)
     if own is None or own.axis is not None or INT32 in (own.dtype, out.dtype):
         raise Inexpressible(
             "it quantizes floats inside the model, and a saved file is all-integer. Use jq.requantize in the "
@@ -52,17 +53,17 @@ def rewrite_quantize(rewriter: Rewriter, op: Quantize, inputs: Sequence[int], ou
     # Floats between a dequantize and a quantize round otherwise than a requantize, but only sometimes.
     def both(codes: jax.Array) -> list[jax.Array]:
         every = QArray(codes, own)
-        return [y.codes for y in (quantize(dequantize(every), out), requantize(every, out, target=rewriter.target))]
+        return [y.codes for y in (quantize(dequantize(every), out), requantize(every, out, target=forms.target))]
 
     if own == out:
         return x
     table, rescaled = map(np.asarray, jax.jit(both)(every_code(own.dtype).astype(own.dtype)))
-    return rewriter.requantized(x, out) if np.array_equal(table, rescaled) else tabulated(rewriter, x, table, out)
+    return forms.requantized(x, out) if np.array_equal(table, rescaled) else tabulated(forms, x, table, out)
 
 
-def rewrite_reinterpret(rewriter: Rewriter, op: Reinterpret, inputs: Sequence[int], out: QParams) -> int:
-    x = rewriter.signed(inputs[0])
-    return rewriter.broadcast(op, [x], as_type(out, rewriter.dtype(x)))
+def rewrite_reinterpret(forms: Forms, op: Reinterpret, inputs: Sequence[int], out: QParams) -> int:
+    x = forms.signed(inputs[0])
+    return forms.broadcast(op, [x], as_type(out, forms.dtype(x)))
 
 
 def write_quantize(writer: Writer, op: Operator) -> None:

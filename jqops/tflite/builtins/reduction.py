@@ -15,10 +15,11 @@ from ..._ops.adaptive_pool import AdaptiveAvgPool1d, AdaptiveAvgPool2d, GlobalAv
 from ..._ops.elementwise import Maximum, Minimum, Subtract
 from ..._ops.layer_norm import L2Normalize
 from ..._ops.reduce import Argmax, Mean, ReduceMax, ReduceMin, Reduction, Sum
-from .._model import SCHEMA_INT32
+from ..._passes.exact import INT8, INT16, UINT8, Inexpressible, as_type, merged_axes
+from .._forms import Forms
 from .._reader import Reader
-from .._rewriter import INT8, INT16, UINT8, Inexpressible, Rewriter, as_type, merged_axes
 from .._writer import Builtin, Writer
+from ..model import SCHEMA_INT32
 from .family import Family, bare
 
 # Vela leaves a MEAN on the CPU if an axis that it reduces is this long.
@@ -49,81 +50,81 @@ def read_l2_normalization(reader: Reader) -> int:
     return reader.reinterpreted(reader.add(L2Normalize(legacy=reader.qparams(x).dtype == UINT8), [x]), reader.out())
 
 
-def rewrite_l2_normalization(rewriter: Rewriter, op: L2Normalize, inputs: Sequence[int], out: QParams) -> int:
-    if op.legacy and not rewriter.is_legacy(inputs):
+def rewrite_l2_normalization(forms: Forms, op: L2Normalize, inputs: Sequence[int], out: QParams) -> int:
+    if op.legacy and not forms.is_legacy(inputs):
         raise Inexpressible("only LiteRT has the uint8 kernel that it came from. Use graph.with_target('litert').")
-    x = inputs[0] if op.legacy else rewriter.shifted(inputs[0])
-    shape = rewriter.shape(x)
-    rows = x if len(shape) <= 4 else rewriter.reshaped(x, (math.prod(shape[:-1]), shape[-1]))
-    return rewriter.reshaped(rewriter.add(op, [rows], as_type(out, rewriter.dtype(x))), shape)
+    x = inputs[0] if op.legacy else forms.shifted(inputs[0])
+    shape = forms.shape(x)
+    rows = x if len(shape) <= 4 else forms.reshaped(x, (math.prod(shape[:-1]), shape[-1]))
+    return forms.reshaped(forms.add(op, [rows], as_type(out, forms.dtype(x))), shape)
 
 
-def rewrite_sum(rewriter: Rewriter, op: Sum, inputs: Sequence[int], out: QParams) -> int:
+def rewrite_sum(forms: Forms, op: Sum, inputs: Sequence[int], out: QParams) -> int:
     def build(operands: list[int], out: QParams) -> int:
         (x,) = operands
-        count, ratio = op.count(rewriter.shape(x)), rewriter.scale(x) / float(out.scale)
-        if count * rewriter.reach(x) > INT32_MAX:
+        count, ratio = op.count(forms.shape(x)), forms.scale(x) / float(out.scale)
+        if count * forms.reach(x) > INT32_MAX:
             raise Inexpressible(f"a sum of {count} codes could wrap around in 32 bits. Reduce one axis at a time.")
-        rewriter.check_no_wrap(
-            count * rewriter.reach(x), ratio / 2 ** (count.bit_length() - 1) if isinstance(op, Mean) else ratio
+        forms.check_no_wrap(
+            count * forms.reach(x), ratio / 2 ** (count.bit_length() - 1) if isinstance(op, Mean) else ratio
         )
-        return _reduce(rewriter, Mean(op.axes, op.keepdims) if isinstance(op, Mean) else op, x, out)
+        return _reduce(forms, Mean(op.axes, op.keepdims) if isinstance(op, Mean) else op, x, out)
 
-    return rewriter.in_one_type(inputs, out, build)
+    return forms.in_one_type(inputs, out, build)
 
 
-def rewrite_extreme(rewriter: Rewriter, op: ReduceMax | ReduceMin, inputs: Sequence[int], out: Any) -> int:
-    x = rewriter.signed(inputs[0])
-    shape = rewriter.shape(x)
-    if rewriter.dtype(x).itemsize == 1 and op.axes:
-        return rewriter.add((ReduceMin if isinstance(op, ReduceMin) else ReduceMax)(op.axes, op.keepdims), [x])
-    rewriter.require(x, INT8, UINT8, INT16)
+def rewrite_extreme(forms: Forms, op: ReduceMax | ReduceMin, inputs: Sequence[int], out: Any) -> int:
+    x = forms.signed(inputs[0])
+    shape = forms.shape(x)
+    if forms.dtype(x).itemsize == 1 and op.axes:
+        return forms.add((ReduceMin if isinstance(op, ReduceMin) else ReduceMax)(op.axes, op.keepdims), [x])
+    forms.require(x, INT8, UINT8, INT16)
     # Micro reduces only int8, but compares any codes: fold each axis in halves.
     compare = Minimum() if isinstance(op, ReduceMin) else Maximum()
 
     def fold(y: int) -> int:
-        while (size := rewriter.shape(y)[2]) > 1:
+        while (size := forms.shape(y)[2]) > 1:
             halves = range(size - size // 2), range(size // 2, size)
-            y = rewriter.add(compare, [rewriter.sliced(y, (None, None, half, None)) for half in halves])
+            y = forms.add(compare, [forms.sliced(y, (None, None, half, None)) for half in halves])
         return y
 
     for axis in op.axes:
-        x = rewriter.along(x, axis, fold)
-    return rewriter.reshaped(x, _reduced_shape(op, shape))
+        x = forms.along(x, axis, fold)
+    return forms.reshaped(x, _reduced_shape(op, shape))
 
 
-def rewrite_argmax(rewriter: Rewriter, op: Argmax, inputs: Sequence[int], out: None) -> int:
-    x = rewriter.signed(inputs[0])
-    if rewriter.dtype(x) == INT16 and (own := rewriter.qparams(x)) is not None:
+def rewrite_argmax(forms: Forms, op: Argmax, inputs: Sequence[int], out: None) -> int:
+    x = forms.signed(inputs[0])
+    if forms.dtype(x) == INT16 and (own := forms.qparams(x)) is not None:
         # ARG_MAX takes only bytes. In those, the distance to the largest is still zero only where it was.
-        rewriter.require_symmetric(own)
-        largest = rewrite_extreme(rewriter, ReduceMax(op.axes, True), [x], None)
-        x = rewriter.requantized(rewriter.broadcast(Subtract(), [x, largest], own), QParams(own.scale))
-    rewriter.require(x, INT8, UINT8)
-    y = rewriter.add(dataclasses.replace(op, keepdims=False), [x])
-    return rewriter.reshaped(y, _reduced_shape(op, rewriter.shape(x)))
+        forms.require_symmetric(own)
+        largest = rewrite_extreme(forms, ReduceMax(op.axes, True), [x], None)
+        x = forms.requantized(forms.broadcast(Subtract(), [x, largest], own), QParams(own.scale))
+    forms.require(x, INT8, UINT8)
+    y = forms.add(dataclasses.replace(op, keepdims=False), [x])
+    return forms.reshaped(y, _reduced_shape(op, forms.shape(x)))
 
 
 def _reduced_shape(op: Reduction, shape: Sequence[int]) -> list[int]:
     return [1 if axis in op.axes else size for axis, size in enumerate(shape) if op.keepdims or axis not in op.axes]
 
 
-def _reduce(rewriter: Rewriter, op: Sum, x: int, out: QParams) -> int:
+def _reduce(forms: Forms, op: Sum, x: int, out: QParams) -> int:
     """The same sum in a shape that Vela compiles, and compiles right; the codes do not depend on the shape."""
-    shape = rewriter.shape(x)
+    shape = forms.shape(x)
     if isinstance(op, Mean):
         short = all(shape[axis] < _LONGEST_MEAN_AXIS for axis in op.axes)
         if op.axes and short and len(shape) <= 4 and {0, len(shape) - 1}.isdisjoint(op.axes):
-            return rewriter.add(op, [x], out)
+            return forms.add(op, [x], out)
     elif len(op.axes) == 1:  # Vela 5.2 sums only the first of several axes
-        return rewriter.add(op, [x], out)
+        return forms.add(op, [x], out)
 
     reduced = [axis in op.axes for axis in range(len(shape))]
     runs = [run for run in merged_axes(reduced, shape) if reduced[run[0]]]
     count, total = op.count(shape), math.prod(shape)
     after = math.prod(shape[runs[0][-1] + 1 :]) if len(runs) == 1 else 1
     if len(runs) > 1:
-        x = rewriter.transposed(x, sorted(range(len(shape)), key=reduced.__getitem__))
+        x = forms.transposed(x, sorted(range(len(shape)), key=reduced.__getitem__))
     before = total // count // after
     axes: tuple[int, ...]
     if not isinstance(op, Mean) or (count < _LONGEST_MEAN_AXIS and before > 1):
@@ -131,8 +132,8 @@ def _reduce(rewriter: Rewriter, op: Sum, x: int, out: QParams) -> int:
     else:
         width = max(d for d in range(1, min(count, _LONGEST_MEAN_AXIS - 1) + 1) if count % d == 0)
         layout, axes = (before, count // width, width, after), (1, 2)
-    y = rewriter.add(type(op)(axes, keepdims=True), [rewriter.reshaped(x, layout)], out)
-    return rewriter.reshaped(y, _reduced_shape(op, shape))
+    y = forms.add(type(op)(axes, keepdims=True), [forms.reshaped(x, layout)], out)
+    return forms.reshaped(y, _reduced_shape(op, shape))
 
 
 def write_reduction(code: str, writer: Writer, op: Reduction) -> None:

@@ -13,8 +13,9 @@ import numpy as np
 from ..._arrays.window import pair
 from ..._ops.resize import DepthToSpace, Resize, ResizeBilinear, ResizeNearest
 from ..._ops.shape import Transpose
+from ..._passes.exact import INT8, INT16, UINT8, Inexpressible
+from .._forms import Forms
 from .._reader import Reader
-from .._rewriter import INT8, INT16, UINT8, Inexpressible, Rewriter
 from .._unpack import check_size
 from .._writer import Builtin, Writer
 from .family import Family
@@ -75,32 +76,32 @@ def read_batch_to_space(reader: Reader) -> int:
     return sliced(reader, x, [slice(None), *(slice(before, -after or None) for before, after in crops)])
 
 
-def rewrite_resize_nearest(rewriter: Rewriter, op: ResizeNearest, inputs: Sequence[int], out: Any) -> int:
-    x = rewriter.signed(inputs[0])
-    rewriter.require(x, INT8, UINT8, INT16)
-    return rewriter.add(op, [x])
+def rewrite_resize_nearest(forms: Forms, op: ResizeNearest, inputs: Sequence[int], out: Any) -> int:
+    x = forms.signed(inputs[0])
+    forms.require(x, INT8, UINT8, INT16)
+    return forms.add(op, [x])
 
 
-def rewrite_resize_bilinear(rewriter: Rewriter, op: ResizeBilinear, inputs: Sequence[int], out: Any) -> int:
+def rewrite_resize_bilinear(forms: Forms, op: ResizeBilinear, inputs: Sequence[int], out: Any) -> int:
     (x,) = inputs
     # Ties round away from code 0, so uint8 cannot be shifted.
-    rewriter.require(x, *map(np.dtype, rewriter.runtime.bilinear_types))
-    if rewriter.dtype(x) != UINT8 and op.drifts_outside(rewriter.shape(x)):
+    forms.require(x, *map(np.dtype, forms.runtime.bilinear_types))
+    if forms.dtype(x) != UINT8 and op.drifts_outside(forms.shape(x)):
         raise Inexpressible(
-            f"from shape {rewriter.shape(x)} to size {op.size}, TFLite's rounded step would read past the image. "
+            f"from shape {forms.shape(x)} to size {op.size}, TFLite's rounded step would read past the image. "
             "Resize in two steps, or by a power of two."
         )
-    return rewriter.add(op, [x])
+    return forms.add(op, [x])
 
 
-def rewrite_depth_to_space(rewriter: Rewriter, op: DepthToSpace, inputs: Sequence[int], out: Any) -> int:
-    x, block = rewriter.signed(inputs[0]), op.block_size
-    if rewriter.dtype(x).itemsize == 1:
-        return rewriter.add(op, [x])
-    batch, height, width, channels = rewriter.shape(x)
-    rows = rewriter.reshaped(x, (batch * height, width, block, channels // block))
-    rows = rewriter.transposed(rows, (0, 2, 1, 3))
-    return rewriter.reshaped(rows, (batch, height * block, width * block, channels // block**2))
+def rewrite_depth_to_space(forms: Forms, op: DepthToSpace, inputs: Sequence[int], out: Any) -> int:
+    x, block = forms.signed(inputs[0]), op.block_size
+    if forms.dtype(x).itemsize == 1:
+        return forms.add(op, [x])
+    batch, height, width, channels = forms.shape(x)
+    rows = forms.reshaped(x, (batch * height, width, block, channels // block))
+    rows = forms.transposed(rows, (0, 2, 1, 3))
+    return forms.reshaped(rows, (batch, height * block, width * block, channels // block**2))
 
 
 def write_resize(writer: Writer, op: Resize) -> None:

@@ -11,8 +11,8 @@ import numpy as np
 from ..._core.operator import normalize_axes
 from ..._ops.shape import Reshape, Transpose
 from ..._ops.slicing import one_axis
+from .._forms import Forms
 from .._reader import Reader
-from .._rewriter import Rewriter
 from .._writer import Builtin, Writer
 from .family import Family
 
@@ -60,13 +60,13 @@ def read_transpose(reader: Reader) -> int:
     return reader.add(Transpose(normalize_axes("axes", axes, len(axes))), [reader.copied(0, rank=len(axes))])
 
 
-def rewrite_reshape(rewriter: Rewriter, op: Reshape, inputs: Sequence[int], out: Any) -> int:
-    shape = np.broadcast_to(False, rewriter.shape(inputs[0])).reshape(op.shape).shape
-    return rewriter.reshaped(rewriter.signed(inputs[0]), shape)
+def rewrite_reshape(forms: Forms, op: Reshape, inputs: Sequence[int], out: Any) -> int:
+    shape = np.broadcast_to(False, forms.shape(inputs[0])).reshape(op.shape).shape
+    return forms.reshaped(forms.signed(inputs[0]), shape)
 
 
-def rewrite_transpose(rewriter: Rewriter, op: Transpose, inputs: Sequence[int], out: Any) -> int:
-    return rewriter.transposed(rewriter.signed(inputs[0]), op.axes)
+def rewrite_transpose(forms: Forms, op: Transpose, inputs: Sequence[int], out: Any) -> int:
+    return forms.transposed(forms.signed(inputs[0]), op.axes)
 
 
 def write_reshape(writer: Writer, op: Reshape) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..._core.operator import normalize_axes
 from ..._ops.slicing import StridedSlice, one_axis
+from .._forms import Forms
 from .._reader import Reader, per_tensor
-from .._rewriter import Rewriter
 from .._writer import Builtin, Writer
 from .family import Family
 from .shapes import with_shape
@@ -97,8 +97,8 @@ def read_unpack(reader: Reader) -> list[int]:
     return [with_shape(reader, part, (*shape[:axis], *shape[axis + 1 :])) for part in _parts(reader, x, axis)]
 
 
-def rewrite_slice(rewriter: Rewriter, op: StridedSlice, inputs: Sequence[int], out: Any) -> int:
-    return rewriter.sliced(rewriter.signed(inputs[0]), op.ranges)
+def rewrite_slice(forms: Forms, op: StridedSlice, inputs: Sequence[int], out: Any) -> int:
+    return forms.sliced(forms.signed(inputs[0]), op.ranges)
 
 
 def write_slice(writer: Writer, op: StridedSlice) -> None:

@@ -14,8 +14,8 @@ from ..._arrays.qparams import QParams
 from ..._core.operator import Operator
 from ..._ops.activations import HardSwishTable
 from ..._ops.lookup import Exp, Gelu, Interpolation, Lookup, Table
+from .._forms import Forms
 from .._reader import Reader, Tabulated
-from .._rewriter import Rewriter
 from .._writer import Builtin, Writer
 from .elementwise import ADD, MUL
 from .family import Family
@@ -38,20 +38,20 @@ def read_table(reader: Reader, op: Exp | Gelu) -> int:
     return reader.add(op, [x, reader.constant(f"{reader.name}/table", table, out)], out)
 
 
-def rewrite_table(rewriter: Rewriter, op: Table, inputs: Sequence[int], out: QParams) -> int:
+def rewrite_table(forms: Forms, op: Table, inputs: Sequence[int], out: QParams) -> int:
     x, table = inputs
-    return tabulated(rewriter, x, rewriter.data(table), out, op)
+    return tabulated(forms, x, forms.data(table), out, op)
 
 
-def tabulated(rewriter: Rewriter, x: int, codes: np.ndarray, out: QParams, op: Operator | None = None) -> int:
+def tabulated(forms: Forms, x: int, codes: np.ndarray, out: QParams, op: Operator | None = None) -> int:
     """Shifting uint8 to int8 keeps the order of the codes, so the table holds."""
-    x, table = rewriter.shifted(x), rewriter.shifted(rewriter.constant("table", codes, out))
-    out, shape = rewriter.qparams(table), rewriter.shape(x)
-    op = op or Lookup(Interpolation.of(rewriter.qparams(x), QArray(rewriter.data(table), out)))
-    flat = x if len(shape) <= 4 else rewriter.reshaped(x, (shape[0], math.prod(shape[1:])))
-    y = rewriter.add(op, [flat, table], out)
-    rewriter.limits[y] = rewriter.code_range(table)
-    return rewriter.reshaped(y, shape)
+    x, table = forms.shifted(x), forms.shifted(forms.constant("table", codes, out))
+    out, shape = forms.qparams(table), forms.shape(x)
+    op = op or Lookup(Interpolation.of(forms.qparams(x), QArray(forms.data(table), out)))
+    flat = x if len(shape) <= 4 else forms.reshaped(x, (shape[0], math.prod(shape[1:])))
+    y = forms.add(op, [flat, table], out)
+    forms.limits[y] = forms.code_range(table)
+    return forms.reshaped(y, shape)
 
 
 def write_table(writer: Writer, op: Table) -> None:

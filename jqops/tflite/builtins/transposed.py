@@ -14,11 +14,12 @@ from ..._arrays.window import Pair, Window, pair
 from ..._core.operator import Shape
 from ..._ops.conv import Conv, ConvTranspose
 from ..._ops.slicing import StridedSlice
-from .._model import PADDINGS
+from ..._passes.exact import INT8, INT16
+from .._forms import Forms
 from .._reader import Reader
-from .._rewriter import INT8, INT16, Rewriter
 from .._unpack import check_size
 from .._writer import Builtin, Writer
+from ..model import PADDINGS
 from .convolution import convolved
 from .family import Family
 from .weights import read_kernel, read_linear, rewrite_linear, with_codes, write_bias, write_kernel
@@ -69,20 +70,20 @@ def transposed_padding(op: ConvTranspose, extent: Sequence[int], result: Sequenc
     return None
 
 
-def _transposed(rewriter: Rewriter, op: ConvTranspose, x: int, weights: Sequence[int], out: QParams) -> int:
-    (batch, height, width, channels), (kernel, *bias) = rewriter.shape(x), weights
+def _transposed(forms: Forms, op: ConvTranspose, x: int, weights: Sequence[int], out: QParams) -> int:
+    (batch, height, width, channels), (kernel, *bias) = forms.shape(x), weights
     extent, strides, window = (height, width), op.upsampling, op.window
     result = window.output([(length - 1) * stride + 1 for length, stride in zip(extent, strides)])
 
-    narrow = rewriter.dtype(x) == INT16 and op.accumulator_bits == 32
-    long = rewriter.dtype(x) == INT8 and max(*result, height * strides[0], width * strides[1]) > LONGEST_AXIS
-    if rewriter.data(kernel) is None or op.groups > 1 or narrow or long:
+    narrow = forms.dtype(x) == INT16 and op.accumulator_bits == 32
+    long = forms.dtype(x) == INT8 and max(*result, height * strides[0], width * strides[1]) > LONGEST_AXIS
+    if forms.data(kernel) is None or op.groups > 1 or narrow or long:
         # TRANSPOSE_CONV cannot do these, so the zeros are put in by hand.
-        x = rewriter.reshaped(x, (1, batch * height * width, 1, channels))
-        x = rewriter.padded(x, ((0, 0), (0, 0), (0, strides[1] - 1), (0, 0)))
-        x = rewriter.reshaped(x, (batch * height, 1, width * strides[1], channels))
-        x = rewriter.padded(x, ((0, 0), (0, strides[0] - 1), (0, 0), (0, 0)))
-        x = rewriter.reshaped(x, (batch, height * strides[0], width * strides[1], channels))
+        x = forms.reshaped(x, (1, batch * height * width, 1, channels))
+        x = forms.padded(x, ((0, 0), (0, 0), (0, strides[1] - 1), (0, 0)))
+        x = forms.reshaped(x, (batch * height, 1, width * strides[1], channels))
+        x = forms.padded(x, ((0, 0), (0, strides[0] - 1), (0, 0), (0, 0)))
+        x = forms.reshaped(x, (batch, height * strides[0], width * strides[1], channels))
         pads = tuple((before, after - stride + 1) for (before, after), stride in zip(window.padding, strides))
         plain = Conv(
             window=dataclasses.replace(window, padding=pads),  # type: ignore[arg-type]
@@ -90,15 +91,15 @@ def _transposed(rewriter: Rewriter, op: ConvTranspose, x: int, weights: Sequence
             activation=op.activation,
             accumulator_bits=op.accumulator_bits,
         )
-        return convolved(rewriter, plain, x, [kernel, *bias], out)
+        return convolved(forms, plain, x, [kernel, *bias], out)
     # CMSIS-NN drops the activation; the clamp after each node stands in.
     op = dataclasses.replace(op, activation=None)
     if window.dilation != (1, 1):
-        op, kernel = _with_zeros(rewriter, op, kernel, window.span)
-    if transposed_padding(op, extent, result) and not _fails_on_cmsis(op, rewriter.shape(x), rewriter.dtype(x), result):
-        return rewriter.add(op, [x, kernel, *bias], out)
+        op, kernel = _with_zeros(forms, op, kernel, window.span)
+    if transposed_padding(op, extent, result) and not _fails_on_cmsis(op, forms.shape(x), forms.dtype(x), result):
+        return forms.add(op, [x, kernel, *bias], out)
     rows, columns = map(max, op.window.size, strides)
-    op, kernel = _with_zeros(rewriter, op, kernel, (rows, columns))
+    op, kernel = _with_zeros(forms, op, kernel, (rows, columns))
     window, size = op.window, op.window.size
 
     # Compute all that the input touches, with more zeros around it where the result reaches further; then crop.
@@ -106,13 +107,13 @@ def _transposed(rewriter: Rewriter, op: ConvTranspose, x: int, weights: Sequence
         (max(-((taps - 1 - before) // stride), 0), max(-((taps - 1 - after) // stride), 0))
         for (before, after), taps, stride in zip(window.padding, size, strides)
     ]
-    x = rewriter.padded(x, ((0, 0), *extra, (0, 0)))
+    x = forms.padded(x, ((0, 0), *extra, (0, 0)))
     whole = Window(size, padding=((size[0] - 1,) * 2, (size[1] - 1,) * 2))
-    y = rewriter.add(dataclasses.replace(op, window=whole), [x, kernel, *bias], out)
+    y = forms.add(dataclasses.replace(op, window=whole), [x, kernel, *bias], out)
     starts = [
         taps - 1 + more[0] * stride - pads[0] for taps, more, stride, pads in zip(size, extra, strides, window.padding)
     ]
-    return rewriter.sliced(y, (None, *(range(start, start + n) for start, n in zip(starts, result)), None))
+    return forms.sliced(y, (None, *(range(start, start + n) for start, n in zip(starts, result)), None))
 
 
 def _fails_on_cmsis(op: ConvTranspose, shape: Shape, dtype: np.dtype, result: Pair) -> bool:
@@ -126,14 +127,14 @@ def _fails_on_cmsis(op: ConvTranspose, shape: Shape, dtype: np.dtype, result: Pa
     return not (whole_rows and wide_enough)
 
 
-def _with_zeros(rewriter: Rewriter, op: ConvTranspose, kernel: int, size: Pair) -> tuple[ConvTranspose, int]:
+def _with_zeros(forms: Forms, op: ConvTranspose, kernel: int, size: Pair) -> tuple[ConvTranspose, int]:
     """The same, undilated, with a kernel that zeros before and between its taps bring to `size`."""
-    window, codes = op.window, rewriter.data(kernel)
+    window, codes = op.window, forms.data(kernel)
     (top, left), (rows, columns) = (taps - span for taps, span in zip(size, window.span)), window.padding
-    wide = np.full((*size, *codes.shape[2:]), np.ravel(rewriter.qparams(kernel).zero_point)[0], codes.dtype)
+    wide = np.full((*size, *codes.shape[2:]), np.ravel(forms.qparams(kernel).zero_point)[0], codes.dtype)
     wide[top :: window.dilation[0], left :: window.dilation[1]] = codes
     window = Window(size, padding=((rows[0] + top, rows[1]), (columns[0] + left, columns[1])))
-    return dataclasses.replace(op, window=window), with_codes(rewriter, kernel, wide)
+    return dataclasses.replace(op, window=window), with_codes(forms, kernel, wide)
 
 
 def write_transposed(writer: Writer, op: ConvTranspose) -> None:

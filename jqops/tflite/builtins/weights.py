@@ -17,10 +17,11 @@ from ..._ops.elementwise import Subtract
 from ..._ops.linear import Linear
 from ..._ops.shape import Transpose
 from ..._ops.slicing import StridedSlice
-from .._model import SCHEMA_INT32
+from ..._passes.exact import INT8, INT16, Inexpressible
+from .._forms import Forms, with_fusable
 from .._reader import Reader, kernel_qparams
-from .._rewriter import INT8, INT16, Inexpressible, Rewriter, with_fusable
 from .._writer import Writer
+from ..model import SCHEMA_INT32
 from .shapes import TRANSPOSE
 
 
@@ -82,90 +83,90 @@ def read_linear(reader: Reader, op: Linear, x: int, kernel: int, bias_position: 
 
 
 def rewrite_linear(
-    place: Callable[[Rewriter, Any, int, list[int], QParams], int],
-    rewriter: Rewriter,
+    place: Callable[[Forms, Any, int, list[int], QParams], int],
+    forms: Forms,
     op: Linear,
     inputs: Sequence[int],
     out: QParams,
 ) -> int:
     """`place` gets an input and a result of one type, and a kernel and a bias that the runtime takes."""
     x, kernel, *biases = inputs
-    if not rewriter.is_legacy([x, kernel], out):
-        if rewriter.dtype(kernel) == INT16:
+    if not forms.is_legacy([x, kernel], out):
+        if forms.dtype(kernel) == INT16:
             raise Inexpressible("TFLite's weights have 8 bits, and this kernel is int16. Quantize it to int8.")
-        x, kernel = rewriter.shifted(x), rewriter.shifted(kernel)
+        x, kernel = forms.shifted(x), forms.shifted(kernel)
 
     def build(operands: list[int], out: QParams) -> int:
         x, weights = operands[0], kernel
-        if rewriter.dtype(kernel) == INT8 and np.any(rewriter.qparams(kernel).zero_point):
-            x, weights = _symmetric(rewriter, x, kernel)
-        bits = op.accumulator_bits if rewriter.dtype(x) == INT16 else 32
-        if any(rewriter.data(bias) is None for bias in biases):
+        if forms.dtype(kernel) == INT8 and np.any(forms.qparams(kernel).zero_point):
+            x, weights = _symmetric(forms, x, kernel)
+        bits = op.accumulator_bits if forms.dtype(x) == INT16 else 32
+        if any(forms.data(bias) is None for bias in biases):
             raise Inexpressible("its bias depends on the input, and could overflow. Add it with jq.add instead.")
-        offset = sum(rewriter.data(part) * 2.0 ** (HIGH_SHIFT * at) for at, part in enumerate(biases))
-        ratio = rewriter.scale(x) * rewriter.scale(weights) / float(out.scale)
-        check_rescale(rewriter, bits, largest_sums(rewriter, weights, rewriter.reach(x)) + np.abs(offset), ratio)
-        qparams = accumulator_qparams(rewriter.qparams(x), rewriter.qparams(weights))
-        bias = biases or [rewriter.constant("bias", np.zeros(rewriter.shape(weights)[-1]), qparams)]
-        return place(rewriter, dataclasses.replace(with_fusable(op), accumulator_bits=bits), x, [weights, *bias], out)
+        offset = sum(forms.data(part) * 2.0 ** (HIGH_SHIFT * at) for at, part in enumerate(biases))
+        ratio = forms.scale(x) * forms.scale(weights) / float(out.scale)
+        check_rescale(forms, bits, largest_sums(forms, weights, forms.reach(x)) + np.abs(offset), ratio)
+        qparams = accumulator_qparams(forms.qparams(x), forms.qparams(weights))
+        bias = biases or [forms.constant("bias", np.zeros(forms.shape(weights)[-1]), qparams)]
+        return place(forms, dataclasses.replace(with_fusable(op), accumulator_bits=bits), x, [weights, *bias], out)
 
-    return rewriter.in_one_type([x], out, build)
+    return forms.in_one_type([x], out, build)
 
 
-def _symmetric(rewriter: Rewriter, x: int, kernel: int) -> tuple[int, int]:
+def _symmetric(forms: Forms, x: int, kernel: int) -> tuple[int, int]:
     """A kernel without its zero point, as a sum of int8 parts that each read their own copy of the input."""
-    own, shape, codes = rewriter.qparams(kernel), rewriter.shape(kernel), rewriter.data(kernel)
+    own, shape, codes = forms.qparams(kernel), forms.shape(kernel), forms.data(kernel)
     qparams = own.replace(zero_point=0)
     if codes is None:
-        parts = [rewriter.requantized(kernel, qparams)]
+        parts = [forms.requantized(kernel, qparams)]
         for _ in range(1 + (own.zero_point == -128)):
-            kernel = rewriter.add(Subtract(), [kernel, parts[-1]], own)
-            parts.append(rewriter.requantized(kernel, qparams))
-        kernel, copies = rewriter.joined(parts, len(shape) - 2), len(parts)
+            kernel = forms.add(Subtract(), [kernel, parts[-1]], own)
+            parts.append(forms.requantized(kernel, qparams))
+        kernel, copies = forms.joined(parts, len(shape) - 2), len(parts)
     else:
         steps = codes.astype(np.int32) - aligned(own, len(shape))[1]
         copies = max(math.ceil(np.abs(steps).max() / 127), 1)
         sums = [steps.clip(-127 * count, 127 * count) for count in range(copies + 1)]
-        kernel = rewriter.constant("kernel", np.concatenate(list(np.diff(sums, axis=0)), -2), qparams)
-    *outer, channels = rewriter.shape(x)
+        kernel = forms.constant("kernel", np.concatenate(list(np.diff(sums, axis=0)), -2), qparams)
+    *outer, channels = forms.shape(x)
     if copies > 1:
         # The copies of each group's channels lie together.
-        groups = rewriter.reshaped(x, (math.prod(outer) * channels // shape[-2], shape[-2]))
-        x = rewriter.reshaped(rewriter.joined([groups] * copies, 1), (*outer, channels * copies))
+        groups = forms.reshaped(x, (math.prod(outer) * channels // shape[-2], shape[-2]))
+        x = forms.reshaped(forms.joined([groups] * copies, 1), (*outer, channels * copies))
     return x, kernel
 
 
-def output_channels(rewriter: Rewriter, weights: int, kept: range) -> int:
+def output_channels(forms: Forms, weights: int, kept: range) -> int:
     """Some channels of a kernel or a bias, with their scales."""
-    qparams, codes = rewriter.qparams(weights), rewriter.data(weights)
+    qparams, codes = forms.qparams(weights), forms.data(weights)
     if codes is None:
-        return rewriter.sliced(weights, [*[None] * (len(rewriter.shape(weights)) - 1), kept])
+        return forms.sliced(weights, [*[None] * (len(forms.shape(weights)) - 1), kept])
     scale, zero_point = (v[kept.start : kept.stop] if np.ndim(v) else v for v in (qparams.scale, qparams.zero_point))
-    return rewriter.constant(
+    return forms.constant(
         "part", codes[..., kept.start : kept.stop], qparams.replace(scale=scale, zero_point=zero_point)
     )
 
 
-def with_codes(rewriter: Rewriter, kernel: int, codes: np.ndarray) -> int:
+def with_codes(forms: Forms, kernel: int, codes: np.ndarray) -> int:
     """Other codes for the same output channels."""
-    return rewriter.constant("kernel", codes, rewriter.qparams(kernel).replace(axis=-1))
+    return forms.constant("kernel", codes, forms.qparams(kernel).replace(axis=-1))
 
 
-def reshaped_kernel(rewriter: Rewriter, kernel: int, shape: Sequence[int]) -> int:
-    codes = rewriter.data(kernel)
-    return rewriter.reshaped(kernel, shape) if codes is None else with_codes(rewriter, kernel, codes.reshape(shape))
+def reshaped_kernel(forms: Forms, kernel: int, shape: Sequence[int]) -> int:
+    codes = forms.data(kernel)
+    return forms.reshaped(kernel, shape) if codes is None else with_codes(forms, kernel, codes.reshape(shape))
 
 
-def largest_sums(rewriter: Rewriter, kernel: int, reach: int) -> np.ndarray:
+def largest_sums(forms: Forms, kernel: int, reach: int) -> np.ndarray:
     """Bounds each channel's sum of products by its own weights, for inputs of at most `reach` steps."""
-    *inner, channels = rewriter.shape(kernel)
-    if (codes := rewriter.data(kernel)) is None:
-        return np.asarray(math.prod(inner) * max(rewriter.reach(kernel), 128) * reach, np.float64)
-    weights = codes.astype(np.int16) - aligned(rewriter.qparams(kernel), codes.ndim)[1].astype(np.int16)
+    *inner, channels = forms.shape(kernel)
+    if (codes := forms.data(kernel)) is None:
+        return np.asarray(math.prod(inner) * max(forms.reach(kernel), 128) * reach, np.float64)
+    weights = codes.astype(np.int16) - aligned(forms.qparams(kernel), codes.ndim)[1].astype(np.int16)
     return np.abs(weights).reshape(-1, channels).sum(0, np.float64) * reach
 
 
-def check_rescale(rewriter: Rewriter, bits: int, bound: np.ndarray | float, ratio: np.ndarray) -> None:
+def check_rescale(forms: Forms, bits: int, bound: np.ndarray | float, ratio: np.ndarray) -> None:
     if bits == 64:
         # CMSIS-NN holds twice the result in 32 bits.
         if np.any(ratio >= 127.99) or np.any(bound * ratio > 2**30 - 2**17) or np.any(bound >= 2**47):
@@ -179,7 +180,7 @@ def check_rescale(rewriter: Rewriter, bits: int, bound: np.ndarray | float, rati
             "Widen the kernel's scale, or use bias_bits=64 with an int16 input."
         )
     else:
-        rewriter.check_no_wrap(bound, ratio)
+        forms.check_no_wrap(bound, ratio)
 
 
 def write_kernel(writer: Writer, axes: tuple[int, ...], flipped: bool = False) -> int:

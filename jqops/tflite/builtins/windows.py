@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..._arrays.window import Window
-from .._model import PADDINGS
+from ..._passes.exact import Inexpressible
+from .._forms import Forms
 from .._reader import Reader
-from .._rewriter import Inexpressible, Rewriter
 from .._unpack import check_size
+from ..model import PADDINGS
 
 # CMSIS-NN and ESP-NN count rows and columns in 16 bits, some kernels with a sign.
 LONGEST_AXIS = 2**15 - 1
@@ -39,9 +40,9 @@ def window_options(window: Window, shape: Sequence[int]) -> dict[str, Any]:
     return {"padding": padding, "strideH": window.strides[0], "strideW": window.strides[1]}
 
 
-def tiled(rewriter: Rewriter, window: Window, x: int, build: Callable[[int], int]) -> int:
+def tiled(forms: Forms, window: Window, x: int, build: Callable[[int], int]) -> int:
     """`build`, which slides an unpadded window, on overlapping parts of the longer of the height and the width."""
-    extent = rewriter.shape(x)[1:3]
+    extent = forms.shape(x)[1:3]
     axis = int(extent[1] > extent[0])
     count, span, stride = window.output(extent)[axis], window.span[axis], window.strides[axis]
     if span > LONGEST_AXIS:
@@ -49,5 +50,5 @@ def tiled(rewriter: Rewriter, window: Window, x: int, build: Callable[[int], int
     most, parts = (LONGEST_AXIS - span) // stride + 1, []
     for first in range(0, count, most):
         kept = range(first * stride, (min(first + most, count) - 1) * stride + span)
-        parts.append(build(rewriter.sliced(x, (None, None, kept, None) if axis else (None, kept, None, None))))
-    return rewriter.joined(parts, 1 + axis)
+        parts.append(build(forms.sliced(x, (None, None, kept, None) if axis else (None, kept, None, None))))
+    return forms.joined(parts, 1 + axis)

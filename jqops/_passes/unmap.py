@@ -11,20 +11,18 @@ from .._ir.mapped import Mapped
 from .._ops.elementwise import Binary
 from .._ops.matmul import Dense
 from .._ops.shape import Reshape
-from ._rewriter import MAX_UNROLLED, Inexpressible, Rewriter
+from .exact import MAX_UNROLLED, Exact, Inexpressible
 
 
-def rewrite_mapped(
-    rewriter: Rewriter, mapped: Mapped, inputs: Sequence[int], out: Any, rewrite: Callable[..., int]
-) -> int:
-    """`rewrite` takes an unmapped operator, as the rules do."""
+def unmapped(steps: Exact, mapped: Mapped, inputs: Sequence[int], out: Any, rewrite: Callable[..., int]) -> int:
+    """`rewrite` takes an unmapped operator with its operands and `out`."""
     op, is_mapped = mapped.op, [axis is not None for axis in mapped.in_axes]
-    inputs = [x if axis is None else _moved(rewriter, x, axis, 0) for x, axis in zip(inputs, mapped.in_axes)]
-    size = rewriter.shape(inputs[is_mapped.index(True)])[0]
-    shapes = [rewriter.shape(x)[leading:] for x, leading in zip(inputs, is_mapped)]
+    inputs = [x if axis is None else _moved(steps, x, axis, 0) for x, axis in zip(inputs, mapped.in_axes)]
+    size = steps.shape(inputs[is_mapped.index(True)])[0]
+    shapes = [steps.shape(x)[leading:] for x, leading in zip(inputs, is_mapped)]
 
     def shape_of(shapes: Sequence[Shape]) -> Shape | None:
-        types = tuple(real_type(rewriter.builder.tensors[x], shape) for x, shape in zip(inputs, shapes))
+        types = tuple(real_type(steps.builder.tensors[x], shape) for x, shape in zip(inputs, shapes))
         try:
             return result_of(op, types).shape
         except (ValueError, TypeError):
@@ -39,13 +37,13 @@ def rewrite_mapped(
     if isinstance(op, Reshape):
         y = inputs[0]
     elif isinstance(op, Dense) and not any(is_mapped[1:]):
-        y = rewrite(rewriter, op, inputs, out)
+        y = rewrite(op, inputs, out)
     elif isinstance(op, Binary):
         ranked = [
-            rewriter.reshaped(x, (size, *[1] * (len(one) - len(shape)), *shape)) if leading else x
+            steps.reshaped(x, (size, *[1] * (len(one) - len(shape)), *shape)) if leading else x
             for x, shape, leading in zip(inputs, shapes, is_mapped)
         ]
-        y = rewrite(rewriter, op, ranked, out)
+        y = rewrite(op, ranked, out)
     elif (
         leads
         and not isinstance(op, Mapped)
@@ -53,18 +51,18 @@ def rewrite_mapped(
         and shape_of(stacked) == (size * one[0], *one[1:])
         and not op.mixes_examples(*stacked)
     ):
-        y = rewrite(rewriter, op, [rewriter.reshaped(x, shape) for x, shape in zip(inputs, stacked)], out)
+        y = rewrite(op, [steps.reshaped(x, shape) for x, shape in zip(inputs, stacked)], out)
     elif size <= MAX_UNROLLED:
         examples = (
-            [rewriter.example(x, at) if leading else x for x, leading in zip(inputs, is_mapped)] for at in range(size)
+            [steps.example(x, at) if leading else x for x, leading in zip(inputs, is_mapped)] for at in range(size)
         )
-        y = rewriter.stacked([rewriter.signed(rewrite(rewriter, op, example, out)) for example in examples])
+        y = steps.stacked([steps.signed(rewrite(op, example, out)) for example in examples])
     else:
         raise Inexpressible(f"it maps {op.name} over {size} examples, too many to unroll. Write it without vmap.")
-    return _moved(rewriter, rewriter.reshaped(y, (size, *one)), 0, mapped.out_axis)
+    return _moved(steps, steps.reshaped(y, (size, *one)), 0, mapped.out_axis)
 
 
-def _moved(rewriter: Rewriter, x: int, source: int, destination: int) -> int:
-    axes = [axis for axis in range(len(rewriter.shape(x))) if axis != source]
+def _moved(steps: Exact, x: int, source: int, destination: int) -> int:
+    axes = [axis for axis in range(len(steps.shape(x))) if axis != source]
     axes.insert(destination, source)
-    return rewriter.transposed(rewriter.signed(x), axes)
+    return steps.transposed(steps.signed(x), axes)

@@ -15,9 +15,9 @@ import numpy as np
 from .._arrays.window import Pair
 from .._targets import DEFAULT_TARGET, get_target
 from ._load import opened
-from ._model import SCHEMA_INT32, FileOperator, Model
 from ._runtimes import runtime_of, unlabelled
 from ._unpack import BadFile
+from .model import SCHEMA_INT32, FileOperator, Model, Operation
 
 
 class Hazard(NamedTuple):
@@ -29,21 +29,11 @@ class Hazard(NamedTuple):
     effect: str
 
 
-class _View:
-    """An operator with its tensors at hand."""
-
+class _View(Operation):
     def __init__(self, model: Model, operator: FileOperator, ranges: Mapping[int, Pair]) -> None:
-        self.code, self.guarded, self.option = operator.code, operator.guarded, operator.options.get
-        operands: list[Any] = [model.tensors[index] if index >= 0 else None for index in operator.inputs]
-        if self.code == "TRANSPOSE_CONV":
-            operands = [operands[2], operands[1], *operands[3:]]
-        operands += [None, None]
-        self.x, self.kernel, self.bias = operands[:3]
-        self.y = model.tensors[operator.outputs[0]]
-        self.ranges = [ranges.get(index) for index in operator.inputs]
+        super().__init__(model, operator)
+        self.guarded, self.ranges = operator.guarded, [ranges.get(index) for index in operator.inputs]
         self.int8, self.int16, self.rank = self.x.dtype == "int8", self.x.dtype == "int16", len(self.y.shape)
-        self.strides = self.option("strideH", 1), self.option("strideW", 1)
-        self.dilation = self.option("dilationHFactor", 1), self.option("dilationWFactor", 1)
 
     @property
     def per_channel(self) -> bool:
@@ -52,12 +42,6 @@ class _View:
     @property
     def narrow_bias(self) -> bool:
         return self.bias.dtype == "int32" if self.bias else self.option("quantizedBiasType") == SCHEMA_INT32
-
-    @property
-    def overhangs(self) -> list[int]:
-        """By how much the windows reach past the input's height and width; negative if they leave some over."""
-        axes = zip(self.x.shape[1:3], self.y.shape[1:3], self.kernel.shape[1:3], self.strides, self.dilation)
-        return [(count - 1) * stride + (taps - 1) * step + 1 - size for size, count, taps, stride, step in axes]
 
     @property
     def pads(self) -> list[int]:
@@ -229,13 +213,7 @@ TABLE = (
         "ESP-NN on the ESP32-S3",
         _WRONG,
     ),
-    _Row(
-        "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV",
-        _long_axis,
-        "an axis past 16 bits",
-        _BOTH,
-        _WRONG,
-    ),
+    _Row("CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV", _long_axis, "an axis past 16 bits", _BOTH, _WRONG),
     _Row(
         "AVERAGE_POOL_2D MAX_POOL_2D",
         lambda op: op.int8 and max(op.x.shape[1:3]) >= 2**16,

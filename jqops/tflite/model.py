@@ -1,4 +1,4 @@
-"""What a .tflite file holds, as plain data. It needs no TFLite package."""
+"""What a .tflite file holds, as plain data. Other folders may read it, and it needs no TFLite package."""
 
 from __future__ import annotations
 
@@ -74,3 +74,29 @@ class Model:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     extras: Extras = dataclasses.field(default_factory=Extras)
+
+
+class Operation:
+    """An operator with its tensors at hand. An operand that it lacks is None."""
+
+    def __init__(self, model: Model, operator: FileOperator) -> None:
+        self.code, self.option, self.y = operator.code, operator.options.get, model.tensors[operator.outputs[0]]
+        self.inputs: list[Any] = [model.tensors[index] if index >= 0 else None for index in operator.inputs]
+        operands = [self.inputs[2], self.inputs[1], *self.inputs[3:]] if self.code == "TRANSPOSE_CONV" else self.inputs
+        operands = [*operands, None, None, None]
+        self.x, self.kernel, self.bias = operands[:3]
+        self.strides = self.option("strideH", 1), self.option("strideW", 1)
+        self.dilation = self.option("dilationHFactor", 1), self.option("dilationWFactor", 1)
+
+    @property
+    def window(self) -> tuple[Any, ...]:
+        return self.kernel.shape[1:3] if self.kernel else (self.option("filterHeight"), self.option("filterWidth"))
+
+    @property
+    def overhangs(self) -> list[int]:
+        """By how much the windows reach past the input's height and width; negative if they leave some over."""
+        axes = zip(self.x.shape[1:3], self.y.shape[1:3], self.window, self.strides, self.dilation)
+        return [(count - 1) * stride + (taps - 1) * step + 1 - size for size, count, taps, stride, step in axes]
+
+    def constant(self, position: int) -> list[int]:
+        return np.ravel(self.inputs[position].data).tolist()
