@@ -12,15 +12,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arrays.qarray import QArray
 from .._arrays.qparams import QParams
 from .._arrays.sharding import automatically_sharded
+from .._core.gradient import real
+from .._ops.joining import Concatenate, Pad
+from .._ops.quantization import Dequantize, Requantize
 from .._targets import Target
 from . import widths
 from .execution import Run
-from .functions import in_float
+from .kinds import LINEAR
+from .operators import Guided, in_float
 from .program import Program
 from .rules import Rule
-from .steps import LINEAR, MOVES, Step
+from .wires import Wire
 
 # Root mean square errors, over the root mean square of the float results. A healthy 8-bit layer has 0.01.
 RUINED, DEGRADED = 0.5, 0.25
@@ -82,9 +87,7 @@ def check(
     @jax.jit(static_argnums=0)
     def measure(program: Program, inputs: Any, weights: Any, expected: Any) -> Any:
         def compared(inputs: Any, state: Any) -> tuple[list[Any], Any]:
-            run = Run(state[0], inputs, target, ranges)
-            run.execute(program.steps)
-            return [], _sums(program, [run.values[step] for step in program.results], state[1])
+            return [], _sums(program, Run(program, state[0], inputs, target, ranges).execute().results, state[1])
 
         return automatically_sharded(compared, inputs, (weights, expected))[1]
 
@@ -97,10 +100,10 @@ def check(
     worst = max(verdicts, key=lambda verdict: (verdict.can_refuse and verdict.error > RUINED, verdict.error))
     if worst.error <= DEGRADED:
         return
-    step = _worst_step(samples.kept[0], weights, ranges, target)
+    wire = _worst_wire(samples.kept[0], weights, ranges, target)
     message = (
         f"quantize_model: on the calibration data, the error of {worst.what} is {worst.error:.2f}, where 0.01 is "
-        f"healthy and 1 leaves nothing. It grows most at {step.name!r}, in {step.origin}. Try {_remedy(step)}; or "
+        f"healthy and 1 leaves nothing. It grows most at {wire.name!r}, in {wire.origin}. Try {_remedy(wire)}; or "
         "calibration='mse', if a few values are far larger than the rest; or training the converted model."
     )
     by_default = all(rule.weight_bits is None and rule.activation_bits is None for rule in rules)
@@ -109,11 +112,11 @@ def check(
     warnings.warn(message, AccuracyWarning, stacklevel=3)
 
 
-def _remedy(step: Step) -> str:
-    path = step.origin.paths[-1] or "*"
-    if step.op in LINEAR and step.weight_bits < 8:
+def _remedy(wire: Wire) -> str:
+    path = wire.origin.paths[-1] or "*"
+    if isinstance(wire.op, LINEAR) and wire.weight_bits < 8:
         return f"rules=[..., nn.Rule({path!r}, weight_bits=8)]"
-    if step.dtype == np.int16:
+    if wire.code_type == np.int16:
         return "bringing its operands to like sizes, or a Rule with keep_float=True for it"
     return f"rules=[nn.Rule({path!r}, activation_bits=16)], or that for more layers"
 
@@ -137,11 +140,11 @@ def _verdicts(program: Program, position: int, part: str, sums: np.ndarray) -> l
 def _sums(program: Program, actual: list[Any], expected: list[Any]) -> dict[tuple[int, str], jax.Array]:
     """For each result, and each part that is joined into one: the count, and three sums of squares."""
     found = {}
-    for position, (step, y, wanted) in enumerate(zip(program.results, actual, expected)):
+    for position, (wire, y, wanted) in enumerate(zip(program.results, actual, expected)):
         exact = not jnp.issubdtype(wanted.dtype, jnp.floating)
         errors = (y != wanted if exact else y - wanted.astype(y.dtype)).astype(jnp.float32)
         wanted = wanted.astype(jnp.float32)
-        for part, places in {"": jnp.ones((1,) * y.ndim, bool), **_places_of_parts(step)}.items():
+        for part, places in {"": jnp.ones((1,) * y.ndim, bool), **_places_of_parts(wire)}.items():
             chosen = ~jnp.isnan(wanted) & places
             mean = jnp.mean(wanted, where=chosen)
             squares = (jnp.sum(jnp.square(x), where=chosen) for x in (errors, wanted, wanted - mean))
@@ -149,70 +152,49 @@ def _sums(program: Program, actual: list[Any], expected: list[Any]) -> dict[tupl
     return found
 
 
-def _places_of_parts(result: Step) -> dict[str, jax.Array]:
+def _places_of_parts(result: Wire) -> dict[str, jax.Array]:
     """Where each part of a joined result lies. A small part counts for nothing in the whole."""
     joins, parts = widths.joined_parts(result)
     if not joins or len(parts) < 2 or len(parts) > 16:
         return {}
     labels = {part: jnp.full(part.shape, at + 1, jnp.float32) for at, part in enumerate(parts)}
 
-    def labelled(step: Any) -> Any:
-        if not isinstance(step, Step):
-            return jnp.zeros(step.shape, jnp.float32) if step.is_float else step.value
-        if step not in labels:
-            moves = step.op in MOVES and step.op not in ("pad", "guided") and all(map(_is_known, step.inputs[1:]))
-            follows = moves or step.op in ("concatenate", "dequantize", "requantize")
-            labels[step] = in_float(step, [*map(labelled, step.inputs)]) if follows else jnp.zeros(step.shape)
-        return labels[step]
+    def labelled(wire: Any) -> Any:
+        if not isinstance(wire, Wire):
+            return jnp.zeros(wire.shape, jnp.float32) if wire.is_float else wire.value
+        if wire not in labels:
+            moves = wire.kind.moves and not isinstance(wire.op, Pad | Guided) and all(map(_is_known, wire.inputs[1:]))
+            follows = moves or isinstance(wire.op, Concatenate | Dequantize | Requantize)
+            labels[wire] = in_float(wire.op, [*map(labelled, wire.inputs)]) if follows else jnp.zeros(wire.shape)
+        return labels[wire]
 
     return {part.name: labelled(result) == at + 1 for at, part in enumerate(parts)}
 
 
 def _is_known(operand: Any) -> bool:
-    return not isinstance(operand, Step) and operand.is_fixed
+    return not isinstance(operand, Wire) and operand.is_fixed
 
 
-def _worst_step(sample: _Sample, weights: Sequence[Any], ranges: Mapping[str, QParams], target: Target) -> Step:
-    """The step after which the error, averaged over the channels, has grown most.
+def _worst_wire(sample: _Sample, weights: Sequence[Any], ranges: Mapping[str, QParams], target: Target) -> Wire:
+    """The result at which the error, averaged over the channels, has grown most."""
+    program = sample.program
 
-    Floats rounded to the codes show that as well as the integer arithmetic does, and compile in far less time.
-    """
-    steps = sample.program.steps
+    def errors(inputs: Any, weights: Any) -> tuple[list[Any], list[Any]]:
+        exact, rounded = (Run(program, weights, inputs, target, given).execute() for given in (None, ranges))
+        return [], [_channel_error(rounded.values[x], exact.values[x]) for x in program.wires]
 
-    def errors(inputs: Any, state: Any) -> tuple[list[Any], list[Any]]:
-        (weights, ranges), found = state, []
-        exact, rounded = Run(weights, inputs, target), Run(weights, inputs, target)
-        for step in steps:
-            if step.op in LINEAR:
-                kernel = rounded.value(step.inputs[1])
-                largest = jnp.abs(kernel).max(range(kernel.ndim - 1), keepdims=True) + np.float32(1e-30)
-                rounded.values[step.inputs[1]] = _on_grid(kernel, largest / (2 ** (step.weight_bits - 1) - 1))
-            for run in (exact, rounded):
-                run.execute([step])
-            expected = exact.values[step]
-            if step.range_name is not None:
-                qparams = ranges[step.range_name]
-                codes = qparams.qmin, qparams.qmax
-                ends = [(code - qparams.zero_point).astype(np.float32) * qparams.scale for code in codes]
-                # What lies outside a range may be what no reader needs.
-                expected = jnp.clip(expected, *ends)
-                rounded.values[step] = _on_grid(jnp.clip(rounded.values[step], *ends), qparams.scale)
-            elif step.op in ("sigmoid", "tanh", "softmax"):
-                rounded.values[step] = _on_grid(rounded.values[step], np.float32(256.0**-step.dtype.itemsize))
-            found.append(_channel_error(rounded.values[step], expected))
-        return [], found
-
-    measure = jax.jit(lambda inputs, state: automatically_sharded(errors, inputs, state)[1])
-    found = dict(zip(steps, jax.device_get(measure(sample.inputs, (weights, dict(ranges))))))
-    growth = {step: found[step] - max((found[x] for x in step.sources), default=0) for step in steps}
-    return max(steps, key=lambda step: (step.dtype is not None and step.op not in MOVES, np.nan_to_num(growth[step])))
+    measure = jax.jit(lambda *given: automatically_sharded(errors, *given)[1])
+    found = dict(zip(program.wires, jax.device_get(measure(sample.inputs, weights))))
+    growth = {x: np.nan_to_num(found[x] - max(map(found.__getitem__, x.sources), default=0)) for x in found}
+    return max(found, key=lambda x: (x.code_type is not None and not x.kind.moves, growth[x]))
 
 
-def _on_grid(x: jax.Array, step: Any) -> jax.Array:
-    return jnp.round(x / step) * step
-
-
-def _channel_error(actual: jax.Array, expected: jax.Array) -> jax.Array:
-    actual, expected = (jnp.asarray(x).astype(jnp.float32) for x in (actual, expected))
+def _channel_error(actual: Any, expected: jax.Array) -> jax.Array:
+    if isinstance(actual, QArray):  # what lies outside a range may be what no reader needs
+        q = actual.qparams
+        expected = jnp.clip(
+            expected, *((code - q.zero_point).astype(np.float32) * q.scale for code in (q.qmin, q.qmax))
+        )
+    actual, expected = (jnp.asarray(x).astype(jnp.float32) for x in (real(actual), expected))
     errors, sizes = (jnp.sum(jnp.square(x), range(x.ndim - 1)) for x in (actual - expected, expected))
     return jnp.sqrt(jnp.minimum(errors / jnp.maximum(sizes, np.float32(1e-30)), 1)).mean()

@@ -13,13 +13,18 @@ from jax import lax
 from tqdm.auto import tqdm
 
 from .._arrays.sharding import automatically_sharded
+from .._ops.elementwise import Add
+from .._ops.pool import MaxPool
+from .._ops.quantization import Quantize
+from .._ops.reduce import Argmax, ReduceMax
 from .._targets import Target
 from . import domains, equality
 from .accuracy import Samples
 from .execution import Run
 from .masks import EXCLUDED
+from .operators import AlongAxis, MaskLogits
 from .program import Converter, Program
-from .steps import Step
+from .wires import Wire
 
 METHODS = ("minmax", "percentile", "mse")
 # A bin for each value of a float32's top 16 bits. They are 1/128 wide relative to their values, so they need
@@ -38,7 +43,7 @@ class Calibration(NamedTuple):
 class _Measurements(NamedTuple):
     extremes: dict[str, Any]
     histograms: dict[str, Any]
-    # The extremes of each step's whole result, of which a range may hold only a part.
+    # The extremes of each node's whole result, of which a range may hold only a part.
     produced: dict[str, Any]
     in_domain: list[Any]
     departure: Any
@@ -54,7 +59,7 @@ def calibrate(
     percentile: float = 100,
     progress: bool | None = None,
 ) -> Calibration:
-    """Also refuses a model whose steps, with nothing rounded, do not compute what it does on these batches."""
+    """Also refuses a model whose nodes, with nothing rounded, do not compute what it does on these batches."""
     bounds: dict[str, tuple[float, float]] = {}
     counts: dict[str, np.ndarray] = {}
     samples, disable = Samples(), None if progress is None else not progress
@@ -66,14 +71,14 @@ def calibrate(
             equality.check_stateless(converter.source, program, weights)
         expected, measured = _measure(program, target, method != "minmax", weights, inputs)
         measured = jax.device_get(measured)
-        for step, is_inside in zip(program.integer_steps, measured.in_domain):
+        for wire, is_inside in zip(program.integer_wires, measured.in_domain):
             if not is_inside:
-                raise domains.outside(program, step, f" of calibration batch {index}")
+                raise domains.outside(program, wire, f" of calibration batch {index}")
         _check_produced(program, measured.produced, index)
         if not measured.departure <= equality.tolerance(program):
             equality.explain(program, target, weights, inputs, index)
-        for name, step in program.ranges.items():
-            low, high = _finite(step, measured.extremes[name], index)
+        for name, wire in program.ranges.items():
+            low, high = _finite(wire, measured.extremes[name], index)
             bounds[name] = min(low, bounds.get(name, (low,))[0]), max(high, bounds.get(name, (high,))[-1])
         for name, histogram in measured.histograms.items():
             counts[name] = counts.get(name, 0) + histogram.astype(np.int64)
@@ -85,14 +90,14 @@ def calibrate(
         if method == "percentile":
             bounds[name] = _percentiles(values, weight, percentile)
         else:
-            bounds[name] = _least_squared_error(values, weight, converter.first_program.ranges[name].dtype)
+            bounds[name] = _least_squared_error(values, weight, converter.first_program.ranges[name].code_type)
     return Calibration(bounds, samples)
 
 
 def extremes_of(program: Program, run: Run) -> dict[str, jax.Array]:
     """(low, high) of all that each watched range has seen."""
     found = {name: _extremes(*arrays) for name, arrays in run.observer.seen.items()}
-    return {name: x if program.ranges[name].op == "quantize" else _coarse(x) for name, x in found.items()}
+    return {name: x if isinstance(program.ranges[name].op, Quantize) else _coarse(x) for name, x in found.items()}
 
 
 def _extremes(*arrays: jax.Array) -> jax.Array:
@@ -113,18 +118,18 @@ def _measure(program: Program, target: Target, with_histograms: bool, weights: A
     """The float model's results, and the measurements."""
 
     def measure(inputs: Any, weights: Any) -> tuple[list[Any], _Measurements]:
-        run = Run(weights, inputs, target, watched=frozenset(program.ranges))
+        run = Run(program, weights, inputs, target, watched=frozenset(program.ranges))
         with jax.default_matmul_precision("highest"):
-            run.execute(program.steps)
+            run.execute()
             expected = program.reference(weights, inputs)
         seen = run.observer.seen
-        clipped = [name for name in seen if with_histograms and program.ranges[name].op != "mask"]
+        clipped = [name for name in seen if with_histograms and not isinstance(program.ranges[name].op, MaskLogits)]
         return expected, _Measurements(
             extremes_of(program, run),
             {name: sum(map(_histogram, seen[name])) for name in clipped},
-            {step.name: _extremes(values) for step, values in run.observer.produced.items()},
-            [domains.holds(step, run.values[step.inputs[-1]]) for step in program.integer_steps],
-            jnp.stack([equality.departure(run.values[step], y) for step, y in zip(program.results, expected)]).max(),
+            {wire.name: _extremes(values) for wire, values in run.observer.produced.items()},
+            [domains.holds(wire, run.values[wire.inputs[-1]]) for wire in program.integer_wires],
+            jnp.stack([*map(equality.departure, run.results, expected)]).max(),
         )
 
     return automatically_sharded(measure, inputs, weights)
@@ -136,25 +141,25 @@ def _histogram(x: jax.Array) -> jax.Array:
 
 
 def _check_produced(program: Program, produced: dict[str, np.ndarray], batch: int) -> None:
-    def read_by(*ops: str) -> list[Step]:
-        return [step.inputs[0].setter for step in program.steps if step.op in ops]
+    def read_by(*operators: type) -> list[Wire]:
+        return [wire.inputs[0].setter for wire in program.of_type(*operators)]
 
     # An additive mask has a use in what a softmax reads, and in sums that a maximum reads.
-    sums = (x for x in read_by("reduce_max", "max_pool2d", "argmax") if x.op in ("add", "subtract"))
-    maskable = {*read_by("softmax", "log_softmax"), *sums}
-    for step in (step for step in program.steps if step.name in produced):
-        low, high = _finite(step, produced[step.name], batch)
-        if low <= (EXCLUDED / 2 if step in maskable else _LOOKS_LIKE_A_MASK) and high < min(-low / 10, -EXCLUDED):
-            raise step.origin.error(
-                f"{step.name!r} spans [{low:g}, {high:g}], which looks like an additive mask. Before a softmax, pass "
+    sums = (x for x in read_by(ReduceMax, MaxPool, Argmax) if isinstance(x.op, Add))
+    maskable = {*read_by(AlongAxis), *sums}
+    for wire in (wire for wire in program.wires if wire.name in produced):
+        low, high = _finite(wire, produced[wire.name], batch)
+        if low <= (EXCLUDED / 2 if wire in maskable else _LOOKS_LIKE_A_MASK) and high < min(-low / 10, -EXCLUDED):
+            raise wire.origin.error(
+                f"{wire.name!r} spans [{low:g}, {high:g}], which looks like an additive mask. Before a softmax, pass "
                 "the mask as zeros and ones and apply it directly. Before a maximum, add a number just large enough."
             )
 
 
-def _finite(step: Step, bounds: np.ndarray, batch: int) -> tuple[float, float]:
+def _finite(wire: Wire, bounds: np.ndarray, batch: int) -> tuple[float, float]:
     if not np.isfinite(bounds).all():
-        raise step.origin.error(
-            f"{step.name!r} is not finite on calibration batch {batch}. Look for NaN or infinity in the batch and "
+        raise wire.origin.error(
+            f"{wire.name!r} is not finite on calibration batch {batch}. Look for NaN or infinity in the batch and "
             "the weights, and for a division by zero. If the model stores an additive mask, store booleans and "
             "apply them with `where`."
         )

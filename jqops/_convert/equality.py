@@ -1,4 +1,4 @@
-"""The first check of a conversion: with nothing rounded, the steps compute what the float model does."""
+"""The first check of a conversion: with nothing rounded, the nodes compute what the float model does."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 from .._arrays.sharding import automatically_sharded
 from .._targets import Target
 from .execution import Run
+from .operators import AlongAxis, Input
 from .program import Program
 from .terms import evaluate
 from .tracing import Source, keeps_state
@@ -33,37 +34,40 @@ def departure(actual: Any, expected: Any) -> jax.Array:
 
 @functools.lru_cache(maxsize=8)
 def tolerance(program: Program) -> float:
-    """Larger for a model in 16-bit floats, whose own rounding the steps leave out."""
+    """Larger for a model in 16-bit floats, whose own rounding the nodes leave out."""
     types = {term.dtype for term in program.trace.terms if term.is_float}
     return max(_TOLERANCE, *(16 * float(jnp.finfo(dtype).eps) for dtype in (np.float32, *types)))
 
 
 def explain(program: Program, target: Target, weights: Sequence[Any], inputs: Sequence[Any], batch: int) -> None:
-    """Raises for the first step that departs by itself. If none does, the model only amplifies float rounding."""
-    judged = [step for step in program.steps if step.term is not None and step.op != "input"]
+    """Raises for the first node that departs by itself. If none does, the model only amplifies float rounding."""
+    judged = [wire for wire in program.wires if wire.term is not None and not isinstance(wire.op, Input)]
 
     def departures(inputs: Any, weights: Any) -> tuple[list[Any], list[jax.Array]]:
-        run, found = Run(weights, inputs, target), []
+        run, found = Run(program, weights, inputs, target), []
         with jax.default_matmul_precision("highest"):
-            wanted = [*program.trace.results, *(step.term for step in judged if step.term)]
+            wanted = [*program.trace.results, *(wire.term for wire in judged)]
             values, expected = evaluate(wanted, weights, inputs), program.reference(weights, inputs)
-            for step in program.steps:
-                run.execute([step])
-                if step.term is not None and step.op != "input":
-                    found.append(departure(run.values[step], values[step.term]))
-                    run.values[step] = values[step.term].astype(run.values[step].dtype)
-        found += [departure(run.values[step], y) for step, y in zip(program.results, expected)]
-        return [], found
+            for wire in program.wires:
+                run.execute([wire])
+                if wire in judged:
+                    found.append(departure(run.values[wire], values[wire.term]))
+                    run.values[wire] = values[wire.term].astype(run.values[wire].dtype)
+        return [], [*found, *map(departure, run.results, expected)]
 
     found = jax.device_get(jax.jit(lambda *given: automatically_sharded(departures, *given)[1])(inputs, weights))
-    for step, error in zip([*judged, *program.results], found):
+    for wire, error in zip([*judged, *program.results], found):
         if not error <= tolerance(program):
-            name = step.name.removesuffix("/dequantize")
+            name = wire.name.removesuffix("/dequantize")
             what = (
                 f"{name!r}, which on calibration batch {batch} is {error:.3g} off the float model before any rounding"
             )
-            hint = "Join its masks with & before applying them" if "softmax" in step.op else "Write it another way"
-            raise step.origin.unsupported(what, hint)
+            hint = (
+                "Join its masks with & before applying them"
+                if isinstance(wire.op, AlongAxis)
+                else "Write it another way"
+            )
+            raise wire.origin.unsupported(what, hint)
 
 
 def check_stateless(source: Source, program: Program, weights: Sequence[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Runs steps: in integers with given ranges, or in float for calibration."""
+"""Runs a program on the interpreter: in integers with given ranges, or in float for calibration."""
 
 from __future__ import annotations
 
@@ -19,22 +19,43 @@ from .._core.apply import apply
 from .._core.gradient import real
 from .._core.operator import Operand
 from .._graph.finite import finite
-from .._ir.ir import naming
+from .._ir.interpreter import run_nodes
+from .._ir.ir import Node
+from .._ir.structure import Structure
 from .._ops.bias import quantize_kernel
-from .._ops.division import Quotient
+from .._ops.conv import Conv
+from .._ops.linear import Linear
 from .._ops.linear_call import Observed
-from .._ops.quantization import quantize
-from .._targets import Target
-from .functions import FloatPrimitive, in_float, in_integers
+from .._ops.lookup import Lookup, Rsqrt
+from .._ops.quantization import Dequantize, quantize
+from .._ops.slicing import Gather
+from .._targets import DEFAULT_TARGET, Target
+from .kinds import LINEAR
 from .observation import Observer
+from .operators import (
+    Divide,
+    Dropout,
+    Embed,
+    FloatPrimitive,
+    Guided,
+    Identity,
+    Input,
+    Normalize,
+    StopGradient,
+    in_float,
+)
+from .program import Program
 from .rounding import balanced
-from .steps import IDENTITIES, LINEAR, SHARING, Step
 from .terms import Term, constant_value
+from .wires import Constant, Wire
 
 
 @dataclasses.dataclass
 class Run:
-    """One pass through a model.
+    """One pass through a program.
+
+    `values` holds the results by their wires, and the constants by their terms. A value that is put there is what later
+    nodes read, so a program can be run node by node on chosen values.
 
     Args:
         weights: the float model's variables.
@@ -45,6 +66,7 @@ class Run:
         sound: false makes the results NaN. Constants that are not finite do so too, as they would in float.
     """
 
+    program: Program
     weights: Sequence[jax.Array]
     inputs: Sequence[jax.Array]
     target: Target
@@ -56,80 +78,95 @@ class Run:
 
     def __post_init__(self) -> None:
         self.observer = Observer(self.watched)
-        self.values: dict[Any, Any] = {None: None}
+        structure = self.program.structure
+        # A constant stands as its term until it is read, since a live BatchNorm measures what goes into it.
+        self.values: dict[Any, Any] = {i: x.term for i, x in enumerate(structure.tensors) if isinstance(x, Constant)}
+        self.values.update(zip(structure.inputs, self.inputs))
 
-    def execute(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            with naming(step.name), jax.named_scope(step.name):
-                if self.live:
-                    self._measure_statistics(step)
-                operands = [*map(self.value, step.inputs)]
-                self.observer.read(step, operands, functools.partial(in_float, step))
-                self.values[step] = self._result(step, operands)
+    def execute(self, wires: Sequence[Wire] | None = None) -> Run:
+        """Runs the nodes of `wires`, or all."""
+        structure = self.program.structure
+        nodes = structure.nodes if wires is None else [x.node for x in wires]
+        known = {index: self.values[index] for node in nodes for index in node.inputs if index in self.values}
+        values = run_nodes(structure, nodes, known, compute=self._compute)
+        self.values.update((node.output, values[node.output]) for node in nodes)
+        return self
 
-    def value(self, x: Any) -> Any:
-        return constant_value(x, self.weights, self.values) if isinstance(x, Term) else self.values[x]
+    @property
+    def results(self) -> list[Any]:
+        return [self.values[x] for x in self.program.results]
 
-    def _result(self, step: Step, operands: list[Any]) -> Operand:
-        if step.op == "input":
-            return self.inputs[step.options["index"]]
-        if step.op == "float":
-            return apply(FloatPrimitive(step.options["term"]), *map(jnp.asarray, operands))
+    def value(self, x: Wire | Term | None) -> Any:
+        return self.values[x] if isinstance(x, Wire) else self._constant(x)
+
+    def _constant(self, x: Any) -> Any:
+        return constant_value(x, self.weights, self.values) if isinstance(x, Term) else x
+
+    def _compute(self, structure: Structure, node: Node, operands: list[Any]) -> Operand:
+        wire, op = Wire(node.output, structure), node.op
+        if self.live:
+            self._measure_statistics(wire, operands[0])
+        operands = [*map(self._constant, operands)]
+        self.observer.read(wire, operands)
+        if isinstance(op, Input):
+            return operands[0]
+        if isinstance(op, FloatPrimitive):
+            return apply(op, *map(jnp.asarray, operands))
         if self.ranges is not None:
-            return self._in_training(step, operands) if step.op in IDENTITIES else self._quantized(step, operands)
-        result = in_float(step, operands)
-        if not step.shares:
-            self.observer.produce(step, lambda: result)
+            return self._in_training(op, operands) if isinstance(op, Identity) else self._quantized(wire, operands)
+        result = in_float(op, operands)
+        if not wire.shares:
+            self.observer.produce(wire, lambda: result)
         return result
 
-    def _in_training(self, step: Step, operands: list[Any]) -> Operand:
+    def _in_training(self, op: Identity, operands: list[Any]) -> Operand:
         x = operands[0]
-        if step.op == "stop_gradient":
+        if isinstance(op, StopGradient):
             return x.frozen() if isinstance(x, QArray) else jax.lax.stop_gradient(x)
-        if step.op == "guided" and isinstance(x, QArray):
-            guide = step.options["term"].compute(*(jnp.asarray(real(operand)) for operand in operands))
+        if isinstance(op, Guided) and isinstance(x, QArray):
+            guide = op.term.compute(*(jnp.asarray(real(operand)) for operand in operands))
             return assemble(x.codes, x.qparams, guide.astype(jnp.float32))
-        if step.op == "guided":
-            return apply(FloatPrimitive(step.options["term"]), *(jnp.asarray(real(operand)) for operand in operands))
-        if step.op == "dropout" and self.dropout_key is not None:
+        if isinstance(op, Guided):
+            return apply(FloatPrimitive(op.term), *(jnp.asarray(real(operand)) for operand in operands))
+        if isinstance(op, Dropout) and self.dropout_key is not None:
             self.dropout_key, key = jax.random.split(self.dropout_key)
-            return _dropout(x, key, **step.options)
+            return _dropout(x, key, op.rate, op.shared_axes)
         return x
 
-    def _quantized(self, step: Step, operands: list[Any]) -> Operand:
-        out: Any = step.grid(step.dtype) if step.grid else (self.ranges or {}).get(step.range_name or "")
-        if step.op == "dequantize" and self.sound is not True:
+    def _quantized(self, wire: Wire, operands: list[Any]) -> Operand:
+        out: Any = wire.grid(wire.code_type) if wire.grid else (self.ranges or {}).get(wire.range_name or "")
+        if isinstance(wire.op, Dequantize) and self.sound is not True:
             (x,), poison = operands, jnp.where(self.sound, np.float32(1), np.float32("nan"))
             operands = [assemble(x.codes, x.qparams.replace(scale=x.qparams.scale * poison), carrier_of(x))]
-        if step.shares and self.dropout_key is not None:
+        if wire.shares and self.dropout_key is not None:
             out = _covering_dropout(out, operands)
-        operands = _quantized_constants(step, self._finite(step, operands), out)
-        if step.range_name in self.watched and (step.op in LINEAR or step.op == "batch_matmul"):
+        operands = _quantized_constants(wire, self._finite(wire, operands), out)
+        if wire.range_name in self.watched and isinstance(wire.op, Linear):
 
             def choose(reals: jax.Array, qparams: QParams = out) -> QParams:
-                self.observer.produce(step, lambda: reals)
+                self.observer.produce(wire, lambda: reals)
                 return qparams
 
             out = Observed(choose)
-        elif not step.shares:
-            self.observer.produce(step, lambda: _unrounded(step, operands))
-        result = in_integers(step, operands, out, self.target)
-        return _with_slope_at_zero(result, operands[0]) if step.options.get("slope_at_zero") else result
+        elif not wire.shares:
+            self.observer.produce(wire, lambda: _unrounded(wire, operands))
+        result = wire.kind.run(wire.op, *operands, out=out, target=self.target if wire.op.rounds else DEFAULT_TARGET)
+        return _with_slope_at_zero(result, operands[0]) if wire.slope_at_zero else result
 
-    def _finite(self, step: Step, operands: list[Any]) -> list[Any]:
+    def _finite(self, wire: Wire, operands: list[Any]) -> list[Any]:
         checked = list(operands)
-        for position, x in enumerate(step.inputs):
+        for position, x in enumerate(wire.inputs):
             if isinstance(x, Term) and x.learned and x.is_float:
-                checked[position] = finite(operands[position], f"a weight of layer {step.name!r}")
+                checked[position] = finite(operands[position], f"a weight of layer {wire.name!r}")
                 self.sound &= jnp.isfinite(operands[position]).all()
         return checked
 
-    def _measure_statistics(self, step: Step) -> None:
+    def _measure_statistics(self, wire: Wire, given: Operand) -> None:
         """Puts the batch's statistics in the place of the stored ones, so that they are folded in alike."""
-        for mark, replay in step.norms:
-            x = jnp.asarray(real(self.values[step.inputs[0]]), jnp.float32)
-            for earlier in replay:
-                x = in_float(earlier, [x, *map(self.value, earlier.inputs[1:])])
+        for mark, replay in wire.norms:
+            x = jnp.asarray(real(given), jnp.float32)
+            for op, constants in replay:
+                x = in_float(op, [x, *map(self.value, constants)])
             axes = [axis for axis in range(x.ndim) if axis not in mark.params["axes"]]
             mean = x.mean(axes, keepdims=True)
             for at, measured in enumerate((mean, jnp.square(x - mean).mean(axes))):
@@ -140,34 +177,35 @@ class Run:
                 self.values[running] = jnp.where(jnp.isfinite(average), average, stored.astype(jnp.float32))
 
 
-def _unrounded(step: Step, operands: Sequence[Any]) -> jax.Array:
-    """The real results of a step on codes, without the poles that rounding its operands has made it hit."""
-    if step.op in ("divide", "sqrt"):
-        op = Quotient(step.options.get("power", 0.5), step.options.get("signed", False))
-        values = op.meaning(real(operands[0]), real(operands[-1]), operands[-1].qparams.scale)
+def _unrounded(wire: Wire, operands: Sequence[Any]) -> jax.Array:
+    """The real results of a node on codes, without the poles that rounding its operands has made it hit."""
+    if isinstance(wire.op, Divide):
+        values = wire.op.quotient.meaning(real(operands[0]), real(operands[-1]), operands[-1].qparams.scale)
         return jnp.where(real(operands[-1]) == 0, np.float32(0), values)
-    values = in_float(step, [*map(real, operands)])
-    return jnp.where(jnp.isfinite(values), values, np.float32(0)) if step.op in ("lookup", "rsqrt") else values
+    values = in_float(wire.op, [*map(real, operands)])
+    return jnp.where(jnp.isfinite(values), values, np.float32(0)) if isinstance(wire.op, Lookup | Rsqrt) else values
 
 
-def _quantized_constants(step: Step, operands: list[Any], out: QParams) -> list[Any]:
-    if step.op in LINEAR:
+def _quantized_constants(wire: Wire, operands: list[Any], out: QParams) -> list[Any]:
+    if isinstance(wire.op, LINEAR):
         x, kernel, bias = operands
-        codes = quantize_kernel(kernel, bits=step.weight_bits, bias=bias, input_qparams=x.qparams)
-        return [x, balanced(codes, kernel) if step.op == "conv2d" else codes, bias]
-    if step.op in ("layer_norm", "gather"):
+        codes = quantize_kernel(kernel, bits=wire.weight_bits, bias=bias, input_qparams=x.qparams)
+        return [x, balanced(codes, kernel) if type(wire.op) is Conv else codes, bias]
+    if isinstance(wire.op, Normalize | Gather):
         return operands
 
     def quantized(constant: Any) -> QArray:
-        if step.op in SHARING or (step.op == "embed" and step.grid):
+        if wire.kind.range == "shared" or (isinstance(wire.op, Embed) and wire.grid):
             return quantize(constant, out)
-        if step.op in ("embed", "batch_matmul"):
-            return quantize_kernel(constant, bits=step.weight_bits, axis=None)
+        if isinstance(wire.op, Embed | Linear):
+            return quantize_kernel(constant, bits=wire.weight_bits, axis=None)
         values = constant if array_module(constant) is np else jax.lax.stop_gradient(constant)
-        covering = QParams.from_range(values.min(), values.max(), dtype=step.dtype, symmetric=step.dtype == np.int16)
+        covering = QParams.from_range(
+            values.min(), values.max(), dtype=wire.code_type, symmetric=wire.code_type == np.int16
+        )
         return quantize(constant, covering)
 
-    return [quantized(value) if isinstance(x, Term) else value for value, x in zip(operands, step.inputs)]
+    return [quantized(value) if isinstance(x, Term) else value for value, x in zip(operands, wire.inputs)]
 
 
 def _with_slope_at_zero(y: QArray, x: QArray) -> QArray:

@@ -9,33 +9,38 @@ from typing import Any
 
 import numpy as np
 
-from . import steps
-from .steps import BROADCASTING, LINEAR, VIEWS, Measured, Step, without_ones
+from .._arrays.window import Window
+from .._ops.activations import Clamp
+from .._ops.conv import Conv
+from .._ops.elementwise import Add, Binary, Multiply
+from .._ops.shape import Reshape, Transpose
+from . import moves
+from .kinds import LINEAR, VIEWS
+from .moves import without_ones
+from .operators import Affine, AlongAxis, Divide, Identity, MaskLogits, Normalize, Root
 from .terms import Term, derived, reshaped
+from .wires import Measured, Wire, emit, rewritten
 
-_CLAMPING = LINEAR | {"add", "subtract", "multiply"}
+_FUSED = {(0.0, np.inf): "relu", (0.0, 6.0): "relu6"}
 _HIGHEST_RANK = 4
 
 
-def fuse(results: Sequence[Step]) -> Sequence[Step]:
-    for rewrite in (_fold_affine, _expand_affine, _fuse_activation, _reduce_rank, _merge_views):
-        results = _rewritten(results, rewrite)
+def fuse(results: Sequence[Wire]) -> Sequence[Wire]:
+    for rule in (_fold_affine, _expand_affine, _fuse_activation, _reduce_rank, _merge_views):
+        results = rewritten(results, rule)
     return results
 
 
-def _rewritten(results: Sequence[Step], rewrite: Callable[[Step, Callable[[Step], bool]], Step]) -> list[Step]:
-    """Replaces each step in turn. `rewrite` is also told how to see whether a step has only one reader."""
-    order, readers = steps.ordered(results), steps.count_readers(results)
-    replaced: dict[Any, Step] = {}
-    for step in order:
-        step.inputs = tuple(replaced.get(x, x) for x in step.inputs)
-        if (new := rewrite(step, lambda x: readers[x] == 1)) is not step:
-            replaced[step], new.term = new, step.term
-            readers[new] += readers[step] - (new in step.inputs)
-    return [replaced.get(result, result) for result in results]
+def _sole_producer(x: Wire, has_one_reader: Callable[[Wire], bool]) -> tuple[Wire | None, list[Wire]]:
+    """What computes `x` for this reader alone, and the views between, last first."""
+    views = []
+    while has_one_reader(x) and isinstance(x.op, VIEWS):
+        views.append(x)
+        x = x.inputs[0]
+    return x if has_one_reader(x) and x.grid is None else None, views
 
 
-def _per_channel(constant: Term | None, shape: Sequence[int], views: Sequence[Step] = ()) -> Any:
+def _per_channel(constant: Term | None, shape: Sequence[int], views: Sequence[Wire] = ()) -> Any:
     """A constant that meets an array of `shape` as a vector along the last axis before `views`, else False."""
     if constant is None:
         return None
@@ -44,8 +49,8 @@ def _per_channel(constant: Term | None, shape: Sequence[int], views: Sequence[St
     size = math.prod(constant.shape)
     places = np.broadcast_to(np.arange(size, dtype=np.int32).reshape(constant.shape), shape)
     for view in views:
-        undone = view.op == "reshape"
-        places = places.reshape(view.inputs[0].shape) if undone else places.transpose(np.argsort(view.options["axes"]))
+        undone = isinstance(view.op, Reshape)
+        places = places.reshape(view.inputs[0].shape) if undone else places.transpose(np.argsort(view.op.axes))
     row = places[(0,) * (places.ndim - 1)].copy()
     if size > 1 and np.any(places != row):
         return False
@@ -65,105 +70,104 @@ def _combined(function: Callable[[Any, Any], Any], a: Term | None, b: Term | Non
     return derived(function, shape, *(reshaped(x, (1,) * (len(shape) - x.ndim) + x.shape) for x in (a, b)))
 
 
-def _fold_affine(step: Step, has_one_reader: Callable[[Step], bool]) -> Step:
+def _fold_affine(wire: Wire, has_one_reader: Callable[[Wire], bool]) -> Wire:
     """Nothing folds across an activation, since those are fused later."""
-    if step.op != "affine" or step.shape != step.inputs[0].shape or not step.ndim:
-        return step
-    x, scale, offset = step.inputs
-    producer, views = steps.sole_producer(x, has_one_reader)
+    if not isinstance(wire.op, Affine) or wire.shape != wire.inputs[0].shape or not wire.ndim:
+        return wire
+    x, scale, offset = wire.inputs
+    producer, views = _sole_producer(x, has_one_reader)
     if producer is None:
-        return step
-    if producer.op in LINEAR or producer.op == "layer_norm":
-        scale, offset = (_per_channel(constant, step.shape, views) for constant in (scale, offset))
-    elif producer.op != "affine" or views:
-        return step
+        return wire
+    if isinstance(producer.op, (*LINEAR, Normalize)):
+        scale, offset = (_per_channel(constant, wire.shape, views) for constant in (scale, offset))
+    elif not isinstance(producer.op, Affine) or views:
+        return wire
     if scale is False or offset is False:
-        return step
+        return wire
     data, factor, bias = producer.inputs
-    # Copies, since more will be fused into the producer.
-    replay = tuple(dataclasses.replace(x, options=dict(x.options)) for x in (producer, *reversed(views)))
-    producer.norms += tuple(Measured(mark, replay + later) for mark, later in step.norms)
-    _forget_terms(producer, *views)
-    producer.inputs = data, _times(factor, scale), _combined(lambda a, b: a + b, bias and _times(bias, scale), offset)
+    replay = tuple((earlier.op, earlier.inputs[1:]) for earlier in (producer, *reversed(views)))
+    producer.update(norms=producer.norms + tuple(Measured(mark, replay + later) for mark, later in wire.norms))
+    bias = _combined(lambda a, b: a + b, bias and _times(bias, scale), offset)
+    _change(producer, views, producer.op, (data, _times(factor, scale), bias))
     return x
 
 
-def _forget_terms(*changed: Step) -> None:
-    for step in changed:
-        step.term = None
+def _change(producer: Wire, views: Sequence[Wire], op: Any, operands: Sequence[Any]) -> None:
+    for changed in (producer.define(op, operands), *views):
+        changed.update(term=None)
 
 
-def _expand_affine(step: Step, _: Any) -> Step:
-    if step.op != "affine":
-        return step
-    (x, scale, offset), origin = step.inputs, step.origin
-    x = Step("measure", (x,), x.shape, origin, norms=step.norms) if step.norms else x
+def _expand_affine(wire: Wire, _: Any) -> Wire:
+    if not isinstance(wire.op, Affine):
+        return wire
+    (x, scale, offset), origin = wire.inputs, wire.origin
+    x = moves.each(Identity(), x, origin=origin, norms=wire.norms) if wire.norms else x
     scale = None if scale is not None and scale.number == 1 else scale
     offset = None if offset is not None and offset.number == 0 else offset
-    if scale is not None and x.shape == step.shape and x.ndim and (offset or math.prod(scale.shape) > 1):
+    if scale is not None and x.shape == wire.shape and x.ndim and (offset or math.prod(scale.shape) > 1):
         # A depthwise 1×1 convolution rounds once, and has a scale for each channel.
-        factors, bias = (_per_channel(constant, step.shape) for constant in (scale, offset))
+        factors, bias = (_per_channel(constant, wire.shape) for constant in (scale, offset))
         if factors is not False and bias is not False:
             channels, rows = x.shape[-1], x.shape[0] if x.ndim > 1 else 1
             image = x.shape if x.ndim == 4 else (rows, 1, math.prod(x.shape[1:-1]), channels)
-            operands = steps.reshape(x, image, origin), reshaped(factors, (1, 1, 1, channels)), bias
-            return steps.reshape(Step("conv2d", operands, image, origin, {"groups": channels}), x.shape, origin)
-    x = x if scale is None else steps.binary("multiply", x, scale, origin)
-    return x if offset is None else steps.binary("add", x, offset, origin)
+            operands = moves.reshape(x, image, origin), reshaped(factors, (1, 1, 1, channels)), bias
+            y = emit(Conv(window=Window((1, 1)), groups=channels), operands, origin, image)
+            return moves.reshape(y, x.shape, origin)
+    x = x if scale is None else moves.each(Multiply(), x, scale, origin=origin)
+    return x if offset is None else moves.each(Add(), x, offset, origin=origin)
 
 
-def _fuse_activation(step: Step, has_one_reader: Callable[[Step], bool]) -> Step:
-    unit_clip = step.op == "clip" and step.options == {"low": -1, "high": 1}
-    if not (unit_clip or step.op in ("relu", "relu6")):
-        return step
-    producer, views = steps.sole_producer(step.inputs[0], has_one_reader)
-    if producer is None or producer.op not in _CLAMPING or "activation" in producer.options:
-        return step
-    producer.options["activation"] = "relu_n1_to_1" if unit_clip else step.op
-    _forget_terms(producer, *views)
-    return step.inputs[0]
+def _fuse_activation(wire: Wire, has_one_reader: Callable[[Wire], bool]) -> Wire:
+    if not isinstance(wire.op, Clamp) or wire.op.bounds not in _FUSED:
+        return wire
+    producer, views = _sole_producer(wire.inputs[0], has_one_reader)
+    if producer is None or not isinstance(producer.op, (*LINEAR, Add, Multiply)) or producer.op.activation:
+        return wire
+    _change(producer, views, dataclasses.replace(producer.op, activation=_FUSED[wire.op.bounds]), producer.inputs)
+    return wire.inputs[0]
 
 
-def _reduce_rank(step: Step, _: Any) -> Step:
+def _reduce_rank(wire: Wire, _: Any) -> Wire:
     """Drops axes of size 1, such as `vmap` leaves in attention, until devices can take the rank."""
-    if step.ndim <= _HIGHEST_RANK or step.op not in (*BROADCASTING, "divide", "softmax", "log_softmax"):
-        return step
-    options, origin = dict(step.options), step.origin
-    ones = [axis for axis, size in enumerate(step.shape) if size == 1 and axis != options.get("axis")]
-    kept = [axis for axis in range(step.ndim) if axis not in ones[: step.ndim - _HIGHEST_RANK]]
-    if "axis" in options:
-        options["axis"] = kept.index(options["axis"])
+    op, origin = wire.op, wire.origin
+    if wire.ndim <= _HIGHEST_RANK or not isinstance(op, Binary | MaskLogits | Divide | AlongAxis) or type(op) is Root:
+        return wire
+    ones = [axis for axis, size in enumerate(wire.shape) if size == 1 and axis != getattr(op, "axis", None)]
+    kept = [axis for axis in range(wire.ndim) if axis not in ones[: wire.ndim - _HIGHEST_RANK]]
+    if isinstance(op, MaskLogits | AlongAxis):
+        op = dataclasses.replace(op, axis=kept.index(op.axis))
 
     def smaller(x: Any) -> Any:
         shape = [x.shape[axis] for axis in kept]
-        return reshaped(x, shape) if isinstance(x, Term) else steps.reshape(x, shape, origin)
+        return reshaped(x, shape) if isinstance(x, Term) else moves.reshape(x, shape, origin)
 
-    shape = tuple(step.shape[axis] for axis in kept)
-    result = Step(step.op, tuple(map(smaller, step.inputs)), shape, origin, options, step.grid)
-    return steps.reshape(result, step.shape, origin)
+    result = wire.like(op, [*map(smaller, wire.inputs)], shape=tuple(wire.shape[axis] for axis in kept), term=None)
+    return moves.reshape(result, wire.shape, origin)
 
 
-def _merge_views(step: Step, _: Any) -> Step:
+def _merge_views(wire: Wire, _: Any) -> Wire:
     """Makes one transposition and one reshape of a chain of them, where only axes of size 1 come and go."""
-    if step.op not in VIEWS:
-        return step
-    x, origin = step.inputs[0], step.origin
-    if step.op == "reshape":
-        return steps.reshape(x.inputs[0] if x.op == "reshape" else x, step.shape, origin)
-    order = _order(step)
-    while x.op == "transpose" or (x.op == "reshape" and without_ones(x.shape) == without_ones(x.inputs[0].shape)):
-        order = [_order(x)[axis] for axis in order] if x.op == "transpose" else order
+    if not isinstance(wire.op, VIEWS):
+        return wire
+    x, origin = wire.inputs[0], wire.origin
+    if isinstance(wire.op, Reshape):
+        return moves.reshape(x.inputs[0] if isinstance(x.op, Reshape) else x, wire.shape, origin)
+    order = _order(wire)
+    while isinstance(x.op, VIEWS) and (
+        isinstance(x.op, Transpose) or without_ones(x.shape) == without_ones(x.inputs[0].shape)
+    ):
+        order = [_order(x)[axis] for axis in order] if isinstance(x.op, Transpose) else order
         x = x.inputs[0]
-    if x.op == "reshape" and x.ndim > _HIGHEST_RANK:
-        x = steps.reshape(x.inputs[0], (1,) * (_HIGHEST_RANK - len(order)) + without_ones(x.shape), origin)
+    if isinstance(x.op, Reshape) and x.ndim > _HIGHEST_RANK:
+        x = moves.reshape(x.inputs[0], (1,) * (_HIGHEST_RANK - len(order)) + without_ones(x.shape), origin)
     long = [axis for axis, size in enumerate(x.shape) if size != 1]
     moved = iter(order)
     axes = [axis if size == 1 else long[next(moved)] for axis, size in enumerate(x.shape)]
-    y = steps.transpose(x, axes, origin)
-    return steps.reshape(y.inputs[0] if y.op == "reshape" else y, step.shape, origin)
+    y = moves.transpose(x, axes, origin)
+    return moves.reshape(y.inputs[0] if isinstance(y.op, Reshape) else y, wire.shape, origin)
 
 
-def _order(transposition: Step) -> list[int]:
+def _order(transposition: Wire) -> list[int]:
     """The permutation of the axes that are longer than 1."""
     long = [axis for axis, size in enumerate(transposition.inputs[0].shape) if size != 1]
-    return [long.index(axis) for axis in transposition.options["axes"] if axis in long]
+    return [long.index(axis) for axis in transposition.op.axes if axis in long]

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 from jax import lax
 
-from . import masks, steps
-from .steps import Step, Value
+from .._ops.elementwise import Add, Multiply
+from . import masks, moves
+from .operators import Embed
 from .terms import Term, derived, literal
+from .wires import Value, Wire, emit
 
 
 def axis_of(term: Term) -> int:
@@ -26,39 +28,36 @@ def axis_of(term: Term) -> int:
     return axis
 
 
-def at_constants(term: Term, x: Step, axis: int) -> Step:
+def at_constants(term: Term, x: Wire, axis: int) -> Wire:
     origin, indices, size, fill = term.origin, term.inputs[1], x.shape[axis], _fill(term)
     shape = indices.shape[:-1]
     if indices.is_fixed:
         positions = indices.value.reshape(shape)
         outside = (positions < 0) | (positions >= size)
         if fill is None or not outside.any():
-            return steps.take(x, literal(np.clip(positions, 0, size - 1), np.int32), axis, origin)
+            return moves.take(x, literal(np.clip(positions, 0, size - 1), np.int32), axis, origin)
         if math.isnan(fill):
             raise origin.error(f"index {positions[outside][0]} is outside an axis of {size}, which gives NaN.")
     fills = fill is not None and not math.isnan(fill)
     if fills:
-        x = steps.concatenate([x, literal(np.full(_one_row(x.shape, axis), fill))], axis, origin)
+        x = moves.concatenate([x, literal(np.full(_one_row(x.shape, axis), fill))], axis, origin)
 
     def rows(given: np.ndarray) -> np.ndarray:
         inside = given.clip(0, size - 1)
         return (inside + (given != inside) * (size - inside) if fills else inside).reshape(shape).astype(np.int32)
 
     if indices.is_fixed:
-        return steps.take(x, literal(rows(indices.value), np.int32), axis, origin)
-    return steps.take(x, Term("rows", (indices,), shape, np.dtype(np.int32), compute=rows), axis, origin)
+        return moves.take(x, literal(rows(indices.value), np.int32), axis, origin)
+    return moves.take(x, Term("rows", (indices,), shape, np.dtype(np.int32), compute=rows), axis, origin)
 
 
-def at_ids(term: Term, x: Value, ids: Step, axis: int, wraps: Sequence[int], may_be_negative: bool) -> Step:
+def at_ids(term: Term, x: Value, ids: Wire, axis: int, wraps: Sequence[int], may_be_negative: bool) -> Wire:
     """`wraps` are the sizes that the model adds to negative ids. Our operator adds the axis's, and then clamps."""
     origin, size, fill = term.origin, x.shape[axis], _fill(term)
     if list(wraps) not in ([], [size]):
         raise origin.unsupported(f"indices that wrap around at {wraps[-1]}, into an axis of {size}")
-    ids = steps.reshape(ids, ids.shape[:-1], origin)
-    if isinstance(x, Term):
-        y = Step("embed", (x, ids), term.shape, origin, {"axis": axis})
-    else:
-        y = steps.take(x, ids, axis, origin)
+    ids = moves.reshape(ids, ids.shape[:-1], origin)
+    y = emit(Embed(axis), (x, ids), origin, term.shape) if isinstance(x, Term) else moves.take(x, ids, axis, origin)
     first = -size if wraps else 0
     spread = (1,) * axis + ids.shape + (1,) * (x.ndim - axis - 1)
     if fill is not None and not math.isnan(fill):
@@ -69,14 +68,14 @@ def at_ids(term: Term, x: Value, ids: Step, axis: int, wraps: Sequence[int], may
     else:
         return y
 
-    def part(value: Value, chosen: bool) -> Step:
+    def part(value: Value, chosen: bool) -> Wire:
         low, high = first - masks.ID_MARGIN, size + masks.ID_MARGIN
         bits = masks.of_ids(ids, lambda id_: ((id_ >= first) & (id_ <= last)) == chosen, low, high, origin)
-        return steps.binary("multiply", value, steps.reshape(bits, spread, origin), origin, name=name)
+        return moves.each(Multiply(), value, moves.reshape(bits, spread, origin), origin=origin, name=name)
 
-    name = steps.path_of(origin, "fill")
+    name = origin.path_of("fill")
     inside = part(y, True)
-    return inside if fill == 0 else steps.binary("add", inside, part(other, False), origin, name=name)
+    return inside if fill == 0 else moves.each(Add(), inside, part(other, False), origin=origin, name=name)
 
 
 def _fill(term: Term) -> float | None:
@@ -94,4 +93,4 @@ def _first_row(x: Value, axis: int, id_axes: int, term: Term) -> Value:
     shape = (*x.shape[:axis], *[1] * id_axes, *x.shape[axis + 1 :])
     if isinstance(x, Term):
         return derived(lambda table: table[(slice(None),) * axis + (0,)].reshape(shape), shape, x)
-    return steps.reshape(steps.sliced(x, {axis: slice(1)}, term.origin), shape, term.origin)
+    return moves.reshape(moves.sliced(x, {axis: slice(1)}, term.origin), shape, term.origin)

@@ -10,18 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays.qparams import QParams
-from . import steps
+from .._ops.elementwise import Minimum, Multiply, Subtract
+from .._ops.reduce import ReduceMin
+from . import moves
+from .operators import Embed, Integers
 from .origins import Origin
 from .scalar import Formula
-from .steps import Step, Value
 from .terms import ELEMENTWISE, Term, compact, derived, literal
+from .wires import Value, Wire, emit
 
 # A number this low stands for minus infinity.
 EXCLUDED = -1e4
 # Just before a softmax, so does this one, which Swin's masks use.
 EXCLUDED_LOGIT = -100.0
-# What is added to such a logit in integers. It saturates, far below the others.
-PENALTY = -1024.0
 # How far the ids that pad a sequence may lie beyond their table, or beyond an id that the model names.
 ID_MARGIN = 128
 _LARGEST_NAMED_ID = 1 << 16
@@ -56,7 +57,7 @@ class Mask(NamedTuple):
             return self.bits
         if isinstance(self.bits, Term):
             return derived(lambda bits: 1 - bits, self.bits.shape, self.bits)
-        return steps.binary("subtract", literal(np.ones((1,) * self.bits.ndim)), self.bits, origin, unit_grid)
+        return moves.each(Subtract(), literal(np.ones((1,) * self.bits.ndim)), self.bits, origin=origin, grid=unit_grid)
 
 
 def scaled(bits: Value, value: float, origin: Origin) -> Value:
@@ -64,16 +65,15 @@ def scaled(bits: Value, value: float, origin: Origin) -> Value:
     if isinstance(bits, Term):
         return derived(lambda x: x * np.float32(value), bits.shape, bits)
     factor, grid = literal(np.full((1,) * bits.ndim, value)), functools.partial(_grid_holding, value)
-    return bits if value == 1 else steps.binary("multiply", bits, factor, origin, grid)
+    return bits if value == 1 else moves.each(Multiply(), bits, factor, origin=origin, grid=grid)
 
 
 def without_whole_rows(bits: Value, axis: int, origin: Origin) -> Value:
     """Zero in the rows along `axis` that are all 1: a softmax ignores what is added to every logit."""
     if isinstance(bits, Term):
         return derived(lambda x: x - x.min(axis, keepdims=True), bits.shape, bits)
-    shape = (*bits.shape[:axis], 1, *bits.shape[axis + 1 :])
-    least = Step("reduce_min", (bits,), shape, origin, {"axis": (axis,), "keepdims": True})
-    return steps.binary("subtract", bits, least, origin, unit_grid, name=steps.path_of(origin, "partial_rows"))
+    least = emit(ReduceMin((axis,), keepdims=True), [bits], origin)
+    return moves.each(Subtract(), bits, least, origin=origin, grid=unit_grid, name=origin.path_of("partial_rows"))
 
 
 def compares_values(origin: Origin, of: str = "values that the model computes or is given") -> ValueError:
@@ -83,10 +83,10 @@ def compares_values(origin: Origin, of: str = "values that the model computes or
     )
 
 
-def integers(x: Step, dtype: Any, origin: Origin, *, is_mask: bool = False) -> Step:
+def integers(x: Wire, dtype: Any, origin: Origin, *, is_mask: bool = False) -> Wire:
     """An input whose values are its own codes."""
     grid = pixel_grid if dtype == np.uint8 and not is_mask else unit_grid
-    return Step("integers", (x,), x.shape, origin, {"is_mask": is_mask, "given": dtype}, grid)
+    return moves.each(Integers(is_mask, dtype), x, origin=origin, grid=grid)
 
 
 def wrapped(term: Term) -> tuple[Term, int] | None:
@@ -98,14 +98,14 @@ def wrapped(term: Term) -> tuple[Term, int] | None:
     return None
 
 
-def of_ids(ids: Step, function: Callable[[np.ndarray], Any], low: int, high: int, origin: Origin) -> Step:
+def of_ids(ids: Wire, function: Callable[[np.ndarray], Any], low: int, high: int, origin: Origin) -> Wire:
     """The bits of a function of ids from `low` to `high`, by a table whose end holds the negative ones."""
     table = literal(function(np.concatenate([np.arange(high + 1), np.arange(low, 0)])))
-    return Step("embed", (table, ids), ids.shape, origin, {"axis": 0, "ids": (low, high)}, unit_grid)
+    return emit(Embed(0, (low, high)), (table, ids), origin, ids.shape, grid=unit_grid)
 
 
 def _input_under(term: Term, *, wraps: bool = False) -> Term:
-    while steps.moves(term) or (wraps and wrapped(term)):
+    while moves.only_moves(term) or (wraps and wrapped(term)):
         term = term.inputs[term.op == "select_n"]
     return term
 
@@ -115,10 +115,10 @@ class Masks:
 
     Args:
         terms: the whole model.
-        indices: gives the step of an input, or of a rearranged one.
+        indices: gives the wire of an input, or of a rearranged one.
     """
 
-    def __init__(self, terms: list[Term], indices: Callable[[Term], Step]) -> None:
+    def __init__(self, terms: list[Term], indices: Callable[[Term], Wire]) -> None:
         self._indices = indices
         self._found: dict[Term, Mask | None] = {}
         # Inputs that are looked up in a table are ids, and no masks.
@@ -149,9 +149,9 @@ class Masks:
         if term.op == "input":
             bits = integers(self._indices(term), term.dtype, term.origin, is_mask=True)
             return None if term in self._vocabularies else Mask(bits, of_floats=term.is_float)
-        if steps.moves(term):
+        if moves.only_moves(term):
             mask: Any = self(term.inputs[0])
-            return mask and mask._replace(bits=steps.moved(term, mask.bits))
+            return mask and mask._replace(bits=moves.moved(term, mask.bits))
         if term.op not in ELEMENTWISE:
             return None
         operands = _arrays_in(term)
@@ -163,7 +163,7 @@ class Masks:
         """A mask among the model's variables. Its bits are computed from them, so they follow a checkpoint."""
         if term.dtype == jnp.bool_:
             off, on = 0.0, 1.0
-        elif steps.moves(term) and (source := self(term.inputs[0])):
+        elif moves.only_moves(term) and (source := self(term.inputs[0])):
             off, on = source.off, source.on
         elif (
             term.op in ELEMENTWISE and len(operands := _arrays_in(term)) == 1 and (y := self._of_masks(term, operands))
@@ -212,4 +212,4 @@ def _joined(masks: list[Mask], table: list[float], origin: Origin) -> Mask | Non
     if len(odd) != 1 or len(set(table)) != 2:
         return None
     a, b = (Mask(mask.bits).where(bit, origin) for mask, bit in zip(masks, (odd[0] & 1, odd[0] >> 1)))
-    return Mask(steps.binary("minimum", a, b, origin, unit_grid), table[odd[0] - 1], table[odd[0]])
+    return Mask(moves.each(Minimum(), a, b, origin=origin, grid=unit_grid), table[odd[0] - 1], table[odd[0]])

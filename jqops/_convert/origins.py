@@ -32,6 +32,9 @@ class Origin:
     def paths(self) -> tuple[str, ...]:
         return (self.layer, self.part) if self.part else (self.layer,)
 
+    def path_of(self, name: str) -> str:
+        return "/".join(filter(None, (self.layer, name)))
+
     def __str__(self) -> str:
         frame = self._frame()
         where = f"layer {self.layer!r}" if self.layer else "the model's own __call__"

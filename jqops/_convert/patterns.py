@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._ops.resize import Resize, ResizeBilinear, ResizeNearest
-from .steps import without_ones
+from .moves import without_ones
+from .operators import AlongAxis, LogProbabilities, Probabilities
 from .terms import RESHAPES, Term, in_order
 
 # In pixels. A device adds up a rounded step, so its samples drift along a row.
@@ -49,12 +50,13 @@ def _lines_up(statistic: Term, reduced: Reduced) -> bool:
     return statistic.shape == tuple(1 if at in reduced.axes else n for at, n in enumerate(reduced.x.shape))
 
 
-def softmax(term: Term) -> tuple[str, Term, int] | None:
-    """The name of the operator, the logits and the axis, if `term` is a softmax or its logarithm."""
+def softmax(term: Term) -> tuple[AlongAxis, Term] | None:
+    """The operator and the logits, if `term` is a softmax or its logarithm."""
+    op: type[AlongAxis]
     if term.op == "div" and term.inputs[0].op == "exp":
-        name, shifted, total = "softmax", term.inputs[0].inputs[0], summed(term.inputs[1])
+        op, shifted, total = Probabilities, term.inputs[0].inputs[0], summed(term.inputs[1])
     elif term.op == "sub" and bare(term.inputs[1]).op == "log":
-        name, shifted, total = "log_softmax", term.inputs[0], summed(bare(term.inputs[1]).inputs[0])
+        op, shifted, total = LogProbabilities, term.inputs[0], summed(bare(term.inputs[1]).inputs[0])
     else:
         return None
     if total is None or len(total.axes) != 1 or not _lines_up(term.inputs[1], total):
@@ -67,7 +69,7 @@ def softmax(term: Term) -> tuple[str, Term, int] | None:
     if powers.op == "select_n" and powers.inputs[1].number == 0 and logits.op == "select_n":
         same_mask = _unbroadcast(powers.inputs[0]) is _unbroadcast(logits.inputs[0])
         powers = powers.inputs[2] if same_mask and logits.inputs[1].number == -np.inf else powers  # `where=`
-    return (name, logits, axis) if powers.op == "exp" and powers.inputs[0] is shifted else None
+    return (op(axis), logits) if powers.op == "exp" and powers.inputs[0] is shifted else None
 
 
 def _unbroadcast(term: Term) -> Term:
@@ -146,7 +148,7 @@ def resize(x: Term, result: Term) -> Term:
         expected = [np.maximum(1 - np.abs(exact - pixels), 0) for exact, pixels in rows]
     if not _are(constants, expected):
         return result
-    return Term(op.name, (x,), result.shape, result.dtype, {}, op.meaning, result.origin)
+    return Term("resize", (x,), result.shape, result.dtype, {"op": op}, op.meaning, result.origin)
 
 
 def _are(found: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> bool:

@@ -9,23 +9,26 @@ from typing import Any
 import numpy as np
 
 from .._arrays.window import Window
-from . import steps
+from .._ops.conv import Conv, ConvTranspose
+from .._ops.matmul import BatchMatmul, Dense
+from .._ops.pool import Pool
+from . import moves
 from .origins import Origin
-from .steps import Step, Value
 from .terms import Term, derived
+from .wires import Value, Wire, emit
 
 
 def _arranged(x: Value, axes: Sequence[int], shape: Sequence[int], origin: Origin) -> Value:
     """`x`, transposed and then reshaped."""
     if isinstance(x, Term):
         return derived(lambda values: values.transpose(axes).reshape(shape), shape, x)
-    return steps.reshape(steps.transpose(x, axes, origin), shape, origin)
+    return moves.reshape(moves.transpose(x, axes, origin), shape, origin)
 
 
-def _restored(y: Step, axes: Sequence[int], term: Term) -> Step:
+def _restored(y: Wire, axes: Sequence[int], term: Term) -> Wire:
     """The result of `term`, from its transposition by `axes` in any shape."""
-    y = steps.reshape(y, [term.shape[axis] for axis in axes], term.origin)
-    return steps.transpose(y, np.argsort(axes).tolist(), term.origin)
+    y = moves.reshape(y, [term.shape[axis] for axis in axes], term.origin)
+    return moves.transpose(y, np.argsort(axes).tolist(), term.origin)
 
 
 def _planar(values: Sequence[Any], fill: Any = 1) -> tuple[Any, ...]:
@@ -37,32 +40,28 @@ def _nhwc(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
     return shape[axes[0]], *_planar([shape[axis] for axis in axes[1:-1]]), shape[axes[-1]]
 
 
-def convolution(term: Term, x: Value, kernel: Value) -> Step:
+def convolution(term: Term, x: Value, kernel: Value) -> Wire:
     params, origin = term.params, term.origin
-    if isinstance(kernel, Step):
+    if isinstance(kernel, Wire):
         raise origin.unsupported("a convolution whose kernel depends on the input")
     if x.ndim > 4 or params["batch_group_count"] != 1:
         raise origin.unsupported(f"a convolution over {x.ndim - 2} spatial axes or over groups of examples")
-    padding = _planar([tuple(map(int, sides)) for sides in params["padding"]], (0, 0))
-    options = {"padding": padding, "dilation": _planar(params["rhs_dilation"])}
-    strides, upsampling = _planar(params["window_strides"]), _planar(params["lhs_dilation"])
-    if upsampling == (1, 1):
-        op, options = "conv2d", options | {"strides": strides, "groups": params["feature_group_count"]}
-    else:
-        op, options = "conv_transpose2d", options | {"strides": upsampling}
-
     data, (outputs, inputs, *taps), result = params["dimension_numbers"]
     data, result = ((spec[0], *spec[2:], spec[1]) for spec in (data, result))
     size = (*_planar([kernel.shape[axis] for axis in taps]), kernel.shape[inputs], kernel.shape[outputs])
-    operands = (
+    padding = _planar([tuple(map(int, sides)) for sides in params["padding"]], (0, 0))
+    strides, dilation, upsampling = (_planar(params[key]) for key in ("window_strides", "rhs_dilation", "lhs_dilation"))
+    geometry = Window(size[:2], strides, dilation, padding)
+    op = Conv(window=geometry, groups=params["feature_group_count"])
+    op = op if upsampling == (1, 1) else ConvTranspose(window=geometry, upsampling=upsampling)
+    x, kernel = (
         _arranged(x, data, _nhwc(x.shape, data), origin),
         _arranged(kernel, (*taps, inputs, outputs), size, origin),
-        None,
     )
-    return _restored(Step(op, operands, _nhwc(term.shape, result), origin, options), result, term)
+    return _restored(emit(op, (x, kernel, None), origin, _nhwc(term.shape, result)), result, term)
 
 
-def product(term: Term, a: Value, b: Value) -> Step:
+def product(term: Term, a: Value, b: Value) -> Wire:
     """A `dot_general` as a dense layer, or as a batch of matrix products."""
     origin, (summed, batch) = term.origin, term.params["dimension_numbers"]
     free = [[axis for axis in range(x.ndim) if axis not in (*s, *m)] for x, s, m in zip((a, b), summed, batch)]
@@ -78,7 +77,7 @@ def product(term: Term, a: Value, b: Value) -> Step:
         rows = _at_most(3, rows) or [1]
         x = _arranged(a, (*free[0], *summed[0]), (*rows, depth), origin)
         kernel = _arranged(b, (*summed[1], *free[1]), (depth, columns), origin)
-        return _restored(Step("dense", (x, kernel, None), (*rows, columns), origin), order, term)
+        return _restored(emit(Dense(), (x, kernel, None), origin, (*rows, columns)), order, term)
 
     stack = _at_most(2, [a.shape[axis] for axis in batch[0]])
     left = _arranged(a, (*batch[0], *free[0], *summed[0]), (*stack, math.prod(rows), depth), origin)
@@ -87,7 +86,7 @@ def product(term: Term, a: Value, b: Value) -> Step:
     else:
         right = _arranged(b, (*batch[1], *summed[1], *free[1]), (*stack, depth, columns), origin)
     shape = (*stack, math.prod(rows), columns)
-    return _restored(Step("batch_matmul", (left, right), shape, origin, {"transpose_b": flipped}), order, term)
+    return _restored(emit(BatchMatmul(transpose_b=flipped), (left, right), origin, shape), order, term)
 
 
 def _at_most(count: int, sizes: list[int]) -> list[int]:
@@ -107,12 +106,10 @@ def window(term: Term) -> tuple[Window, tuple[int, ...]]:
     return geometry, (idle[0], *spatial, idle[-1])
 
 
-def pool(op: str, term: Term, x: Step, **options: Any) -> Step:
+def pool(op: type[Pool], term: Term, x: Wire, **options: Any) -> Wire:
     geometry, axes = window(term)
-    options |= {"window": geometry.size, "strides": geometry.strides}
-    options |= {"dilation": geometry.dilation, "padding": geometry.padding}
     data = _arranged(x, axes, _nhwc(x.shape, axes), term.origin)
-    return _restored(Step(op, (data,), _nhwc(term.shape, axes), term.origin, options), axes, term)
+    return _restored(emit(op(geometry, **options), [data], term.origin, _nhwc(term.shape, axes)), axes, term)
 
 
 def counts_padding(total: Term, divisor: Term) -> bool | None:

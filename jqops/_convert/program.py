@@ -1,4 +1,4 @@
-"""A float model's steps for inputs of given shapes."""
+"""A float model's graph for inputs of given shapes."""
 
 from __future__ import annotations
 
@@ -13,39 +13,53 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arithmetic.staging import is_traced
-from . import formats, fusion, lowering
+from .._ir.structure import Structure
+from .._ops.linear import Linear
+from . import formats, fusion, matching
+from .operators import Divide, Dropout, Embed, FloatPrimitive, Integers
 from .origins import Origin
 from .rules import Rule, check_used, chosen
-from .steps import LINEAR, Step, ordered
 from .terms import Term, in_order
 from .tracing import Source, Trace, trace
+from .wires import Wire, ordered, structure_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    steps: list[Step]
-    results: list[Step]
+    structure: Structure
     trace: Trace
     # The float model's results, for its weights and the inputs' arrays.
     reference: Callable[[Any, Any], list[Any]]
 
     @functools.cached_property
-    def ranges(self) -> dict[str, Step]:
-        """For each range, the first step that has it."""
-        return {step.range_name: step for step in reversed(self.steps) if step.range_name is not None}
+    def wires(self) -> list[Wire]:
+        """The result of each node, in running order."""
+        return [Wire(node.output, self.structure) for node in self.structure.nodes]
+
+    @property
+    def results(self) -> list[Wire]:
+        return [Wire(index, self.structure) for index in self.structure.outputs]
+
+    def of_type(self, *operators: type) -> list[Wire]:
+        return [x for x in self.wires if isinstance(x.op, operators)]
 
     @functools.cached_property
-    def integer_steps(self) -> list[Step]:
-        """The steps that hold only for some whole numbers: inputs that are their own codes, and tables of ids."""
-        return [step for step in self.steps if step.op == "integers" or "ids" in step.options]
+    def ranges(self) -> dict[str, Wire]:
+        """For each range, the first result that has it."""
+        return {wire.range_name: wire for wire in reversed(self.wires) if wire.range_name is not None}
+
+    @functools.cached_property
+    def integer_wires(self) -> list[Wire]:
+        """What holds only for some whole numbers: inputs that are their own codes, and tables of ids."""
+        return [wire for wire in self.of_type(Integers, Embed) if isinstance(wire.op, Integers) or wire.op.ids]
 
     @functools.cached_property
     def has_dropout(self) -> bool:
-        return any(step.op == "dropout" for step in self.steps)
+        return bool(self.of_type(Dropout))
 
     @functools.cached_property
     def has_batch_norm(self) -> bool:
-        return any(step.norms for step in self.steps)
+        return any(wire.norms for wire in self.wires)
 
     @functools.cached_property
     def statistics(self) -> dict[int, Term]:
@@ -56,11 +70,10 @@ class Program:
     @functools.cached_property
     def fingerprint(self) -> int:
         """Stands for all that the rules chose. It is stored in checkpoints, so it must never change."""
-        products = (step for step in self.steps if step.op in LINEAR | {"embed", "batch_matmul"})
-        weighted = (step for step in products if len(step.sources) < len(step.inputs))
-        choices = {f"{step.name}={step.weight_bits}" for step in weighted if step.weight_bits != 8 and not step.grid}
-        choices |= {f"{name}=wide" for name, step in self.ranges.items() if step.dtype == np.int16}
-        choices |= {f"{step.origin.layer}=float" for step in self.steps if step.op == "float"}
+        weighted = (wire for wire in self.of_type(Linear, Embed) if len(wire.sources) < len(wire.inputs))
+        choices = {f"{wire.name}={wire.weight_bits}" for wire in weighted if wire.weight_bits != 8 and not wire.grid}
+        choices |= {f"{name}=wide" for name, wire in self.ranges.items() if wire.code_type == np.int16}
+        choices |= {f"{wire.origin.layer}=float" for wire in self.of_type(FloatPrimitive)}
         return zlib.crc32("\n".join(sorted(choices)).encode())
 
 
@@ -76,9 +89,9 @@ class _Settled:
     @staticmethod
     def by(program: Program) -> _Settled:
         return _Settled(
-            {name: step.dtype for name, step in program.ranges.items()},
-            frozenset(step.name for step in program.steps if step.rescales),
-            tuple(step.options["given"] for step in program.steps if step.op == "integers"),
+            {name: wire.code_type for name, wire in program.ranges.items()},
+            frozenset(wire.name for wire in program.wires if wire.rescales),
+            tuple(wire.op.given for wire in program.of_type(Integers)),
         )
 
 
@@ -109,13 +122,13 @@ class Converter:
     @property
     def fits_format_1(self) -> bool:
         """Whether checkpoint format 1 had every range that the model has."""
-        steps = [step for step in self.first_program.steps if step.range_name is not None]
+        wires = [wire for wire in self.first_program.wires if wire.range_name is not None]
         return not any(
-            step.rescales
-            or step.op in ("divide", "sqrt")
-            or step.family.rpartition("/")[2] in ("copy", "fill", "normalize")
-            or (step.dtype == np.int16 and not any(rule.activation_bits == 16 for rule in self.rules))
-            for step in steps
+            wire.rescales
+            or isinstance(wire.op, Divide)
+            or wire.family.rpartition("/")[2] in ("copy", "fill", "normalize")
+            or (wire.code_type == np.int16 and not any(rule.activation_bits == 16 for rule in self.rules))
+            for wire in wires
         )
 
     def prepare(self, arguments: Sequence[Any]) -> tuple[Program, list[Any]]:
@@ -141,20 +154,20 @@ class Converter:
             return jax.tree.leaves(self.source.call(weights, tree.unflatten(inputs), None)[0])
 
         traced = trace(self.source, self._weights, tree, types, stays_float)
-        results = fusion.fuse(lowering.lower(traced.results, stays_float))
+        results = fusion.fuse(matching.match(traced.results, types, stays_float))
         if (settled := self._settled) is None:
-            operators = [path for step in ordered(results) for path in formats.operator_paths(step)]
+            operators = [path for wire in ordered(results) for path in formats.operator_paths(wire)]
             check_used(self.rules, self.source.layers, operators)
         results = formats.assign(results, self.rules, None if settled is None else settled.rescaling_pools)
-        program = Program(ordered(results), results, traced, reference)
+        program = Program(structure_of(results, traced.output_tree), traced, reference)
         self._settled = settled or _Settled.by(program)
         _check_same_operators(program, self._settled, types)
         return program
 
 
-def label_of(step: Step) -> str:
-    """What the model calls the input that `step` rearranges."""
-    return step.setter.options.get("label", step.setter.name)
+def label_of(wire: Wire) -> str:
+    """What the model calls the input that `wire` rearranges."""
+    return getattr(wire.setter.op, "label", wire.setter.name)
 
 
 def _check_same_operators(program: Program, settled: _Settled, types: Sequence[Any]) -> None:
@@ -164,10 +177,10 @@ def _check_same_operators(program: Program, settled: _Settled, types: Sequence[A
             f"the first calibration batch: see {different[:4]}. Use shapes and types that take the same path."
         )
     # uint8 has codes of its own, so the same numbers in another type would saturate.
-    for step, calibrated in zip((step for step in program.steps if step.op == "integers"), settled.integers):
-        if not step.options["is_mask"] and (step.options["given"] == np.uint8) != (calibrated == np.uint8):
+    for wire, calibrated in zip(program.of_type(Integers), settled.integers):
+        if not wire.op.is_mask and (wire.op.given == np.uint8) != (calibrated == np.uint8):
             raise TypeError(
-                f"quantize_model: {label_of(step.inputs[0])!r} is {step.options['given']}, but was {calibrated} in "
+                f"quantize_model: {label_of(wire.inputs[0])!r} is {wire.op.given}, but was {calibrated} in "
                 "the first calibration batch. Cast it to that type."
             )
 

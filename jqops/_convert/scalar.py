@@ -7,18 +7,19 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._core.operator import Operator
+from .._ops.activations import Clip, HardSwish, LeakyRelu, Relu, Relu6
+from .._ops.lookup import Exp, Gelu, Rsqrt
+from .._ops.sigmoid import Sigmoid, Tanh
 from . import algebra
 from .algebra import Expression, Function
 from .terms import ELEMENTWISE, Term, in_order, is_square
-
-# The name of an operator, and its options.
-Recognized: TypeAlias = tuple[str, dict[str, Any]]
 
 # No activation is written in more steps, and the limit keeps the search linear in the model.
 _LONGEST_ACTIVATION = 16
@@ -97,23 +98,20 @@ def _run(formula: Formula, *arguments: jax.Array) -> jax.Array:
     return jnp.asarray(formula(*arguments))
 
 
-_KNOWN: list[tuple[Recognized, Function]] = [
-    (("hard_swish", {}), lambda x: x * (x + 3).clipped(0, 6) * (1 / 6)),
-    (("sigmoid", {}), lambda x: algebra.applied("logistic", {}, [x])),
-    (("sigmoid", {}), lambda x: ((x * -1).under("exp") + 1) ** -1),
-    (("tanh", {}), lambda x: x.under("tanh")),
-    (("exp", {}), lambda x: x.under("exp")),
-    (("rsqrt", {}), lambda x: x**-0.5),
-    (("gelu", {"approximate": False}), lambda x: x * 0.5 * ((x * 0.5**0.5).under("erf") + 1)),
-    (
-        ("gelu", {"approximate": True}),
-        lambda x: x * 0.5 * (((x + x**3 * 0.044715) * (2 / math.pi) ** 0.5).under("tanh") + 1),
-    ),
+_KNOWN: list[tuple[Operator, Function]] = [
+    (HardSwish(), lambda x: x * (x + 3).clipped(0, 6) * (1 / 6)),
+    (Sigmoid(), lambda x: algebra.applied("logistic", {}, [x])),
+    (Sigmoid(), lambda x: ((x * -1).under("exp") + 1) ** -1),
+    (Tanh(), lambda x: x.under("tanh")),
+    (Exp(), lambda x: x.under("exp")),
+    (Rsqrt(), lambda x: x**-0.5),
+    (Gelu(False), lambda x: x * 0.5 * ((x * 0.5**0.5).under("erf") + 1)),
+    (Gelu(True), lambda x: x * 0.5 * (((x + x**3 * 0.044715) * (2 / math.pi) ** 0.5).under("tanh") + 1)),
 ]
 
 
 @functools.lru_cache(maxsize=1024)
-def recognize(formula: Formula) -> Recognized | None:
+def recognize(formula: Formula) -> Operator | None:
     """The operator that `formula` can be shown to equal."""
     if formula.primitives <= {"add", "sub", "mul", "neg"}:
         return None
@@ -123,15 +121,15 @@ def recognize(formula: Formula) -> Recognized | None:
         return None
 
 
-def _candidates(formula: Formula) -> Iterator[tuple[Recognized, Function]]:
+def _candidates(formula: Formula) -> Iterator[tuple[Operator, Function]]:
     found = algebra.pieces(formula.symbolic)
     left, right = found[0][2][0], found[-1][2][0]
     low, high = -math.inf if left.number is None else left.number, math.inf if right.number is None else right.number
     if low < high:
-        name = {(0.0, math.inf): "relu", (0.0, 6.0): "relu6"}.get((low, high))
-        yield ("clip", {"low": low, "high": high}) if name is None else (name, {}), lambda x: x.clipped(low, high)
+        named: dict[Any, Operator] = {op.bounds: op for op in (Relu(), Relu6())}
+        yield named.get((low, high), Clip(low, high)), lambda x: x.clipped(low, high)
     if len(left.terms) == 1 and 0 < (slope := float(np.float32(*left.terms.values()))) < math.inf:
-        yield ("leaky_relu", {"negative_slope": slope}), lambda x: x * slope if x.holds("lt", 0) else x
+        yield LeakyRelu(slope), lambda x: x * slope if x.holds("lt", 0) else x
     yield from _KNOWN
 
 
@@ -166,7 +164,7 @@ class Regions:
         self._nearest: dict[Term, Term] = {}
         self._depths: dict[Term, int] = {}
         self.arguments: dict[Term, Term] = {}
-        self._operators: dict[Term, tuple[Term, Recognized] | None] = {}
+        self._operators: dict[Term, tuple[Term, Operator] | None] = {}
         self._needs_table: set[Term] = set()
         for term in terms:
             varying = [x for x in term.inputs if x.varies]
@@ -182,7 +180,7 @@ class Regions:
                 if (found is None and not _is_arithmetic(term)) or self._needs_table.intersection(sources):
                     self._needs_table.add(term)
 
-    def operator(self, term: Term) -> tuple[Term, Recognized] | None:
+    def operator(self, term: Term) -> tuple[Term, Operator] | None:
         """The longest stretch ending in `term` that is one of our operators, with its argument."""
         if term not in self._operators:
             chain = itertools.accumulate(range(_LONGEST_ACTIVATION), lambda x, _: self._nearest.get(x, x), initial=term)

@@ -113,14 +113,14 @@ def _inputs(source: Source, tree: Any, types: Sequence[Any]) -> list[Term]:
     ]
 
 
-def path_of(source: Source, index: int) -> str:
+def variable_name(source: Source, index: int) -> str:
     return "/".join(map(str, source.paths[index]))
 
 
 def keeps_state(source: Source, index: int, origin: Origin) -> ValueError:
     return origin.error(
-        f"each call changes the variable {path_of(source, index)!r}, and a converted model keeps no state from one "
-        "call to the next. Take the state as an input, and return the new one as a result."
+        f"each call changes the variable {variable_name(source, index)!r}, and a converted model keeps no state "
+        "from one call to the next. Take the state as an input, and return the new one as a result."
     )
 
 
@@ -155,7 +155,7 @@ def _difference(source: Source, inference: Trace, training: Trace) -> str | None
         return f"{random.origin} draws random numbers of its own in training"
     for index, term in training.writes.items():
         if index not in inference.writes or numbers[term] != numbers[inference.writes[index]]:
-            return f"{term.origin} changes the variable {path_of(source, index)!r} in training"
+            return f"{term.origin} changes the variable {variable_name(source, index)!r} in training"
     if [numbers[term] for term in training.results] != [numbers[term] for term in inference.results]:
         return f"{new[0].origin if new else 'the model'} computes something else in training"
     return None

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,31 +16,44 @@ from .._util.deferred import Platform
 from .ir import Builder, Node, Tensor, naming
 from .structure import Structure
 
+# Gives a node's result for its operands, in the place of `apply`.
+Compute: TypeAlias = Callable[[Structure, Node, list[Operand]], Operand]
+
 
 def run_nodes(
-    structure: Structure, nodes: Sequence[Node], known: Mapping[int, Operand], platform: Platform | None = None
+    structure: Structure,
+    nodes: Sequence[Node],
+    known: Mapping[int, Operand],
+    platform: Platform | None = None,
+    compute: Compute | None = None,
 ) -> dict[int, Operand]:
-    """The `known` tensors, and the results of `nodes` on them."""
+    """The `known` tensors, and the results of `nodes` on them. A structure with open ranges needs `compute`."""
     values = dict(known)
     for node in nodes:
         operands = [values[index] for index in node.inputs]
         with naming(node.name), jax.named_scope(node.name):
             if isinstance(node.op, Loop):
-                values.update(zip(node.outputs, node.op.run(operands, platform)))
-                continue
-            out, how = structure.tensors[node.output].qparams, node.implementation
-            values[node.output] = apply(
-                node.op, *operands, out=out, target=node.target, implementation=how, platform=platform
-            )
+                values.update(zip(node.outputs, node.op.run(operands, platform, compute)))
+            elif compute is not None:
+                values[node.output] = compute(structure, node, operands)
+            else:
+                out, how = structure.tensors[node.output].qparams, node.implementation
+                values[node.output] = apply(
+                    node.op, *operands, out=out, target=node.target, implementation=how, platform=platform
+                )
     return values
 
 
 def step(
-    structure: Structure, state: Sequence[Operand], inputs: Sequence[Operand], platform: Platform | None = None
+    structure: Structure,
+    state: Sequence[Operand],
+    inputs: Sequence[Operand],
+    platform: Platform | None = None,
+    compute: Compute | None = None,
 ) -> tuple[list[Operand], list[Operand]]:
     """The new state and the outputs, for a structure whose constants are among its inputs."""
     known = dict(zip((*(each.read for each in structure.state), *structure.inputs), (*state, *inputs), strict=True))
-    values = run_nodes(structure, structure.nodes, known, platform)
+    values = run_nodes(structure, structure.nodes, known, platform, compute)
     return [values[each.written] for each in structure.state], [values[index] for index in structure.outputs]
 
 
@@ -77,7 +90,9 @@ class Loop(Operator):
         builder.append(Node(name, self, tuple(inputs), outputs, body.target))
         return outputs
 
-    def run(self, operands: Sequence[Operand], platform: Platform | None) -> list[Operand]:
+    def run(
+        self, operands: Sequence[Operand], platform: Platform | None, compute: Compute | None = None
+    ) -> list[Operand]:
         body, count = self.body, len(self.body.state)
         state, shared = [each.read for each in body.state], operands[count + self.sequences :]
 
@@ -89,7 +104,8 @@ class Loop(Operator):
             return (x.codes, new_carrier(x.codes)) if isinstance(x, QArray) and carrier_of(x) is None else data_of(x)
 
         def one(before: Sequence[Any], frame: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            after, outputs = step(body, holding(state, before), [*holding(body.inputs, frame), *shared], platform)
+            inputs = [*holding(body.inputs, frame), *shared]
+            after, outputs = step(body, holding(state, before), inputs, platform, compute)
             return [*map(carried, after)], [*map(data_of, outputs)]
 
         def swapped(data: Any) -> Any:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from .._arithmetic.floats import divide, unfused
 from .._core.operator import CLAMPS, activate
-from ._folding import fold_batch_norm
 from ._ranges import Averaging, averaging_weight, update_average
 
 
@@ -43,7 +43,17 @@ class FoldableBatchNorm(Averaging):
 
     def fold(self, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
         state = (variable.get_value() for variable in (self.scale, self.bias, self.mean, self.var))
-        return fold_batch_norm(kernel, None, *state, self.epsilon)
+        return _folded(kernel, *state, self.epsilon)
+
+
+@jax.jit
+def _folded(
+    kernel: Array, scale: Array, bias: Array, mean: Array, variance: Array, epsilon: float
+) -> tuple[Array, Array]:
+    """Every step is rounded by itself, so that a weight near a tie gets the same code whatever XLA fuses."""
+    factor = unfused(divide(scale, unfused(jnp.sqrt(unfused(variance + jnp.asarray(epsilon, jnp.float32))))))
+    folded = unfused(kernel * jnp.expand_dims(factor, range(kernel.ndim - 1)))
+    return folded, unfused(bias + unfused(unfused(-mean) * factor))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -13,7 +13,8 @@ from flax import nnx, traverse_util
 
 from .._convert.calibration import calibrate
 from .._convert.program import Program
-from .._convert.steps import Step
+from .._convert.wires import Wire
+from .._ops.quantization import Requantize
 from . import _stamp
 from ._quantized_model import QuantizedModel
 
@@ -105,22 +106,22 @@ def _from_format_1(model: QuantizedModel, variables: _Stored, stored: _Stored, b
 
 def _renumbered(program: Program, old: set[str]) -> set[str]:
     """The stored names that may now be another tensor's, since an operator of their layer and kind is gone."""
-    steps = {step.name: step for step in program.steps}
-    gone = {re.sub(r"_\d+$", "", name) for name in old - steps.keys()}
-    return {name for name in old & steps.keys() if steps[name].family in gone}
+    wires = {wire.name: wire for wire in program.wires}
+    gone = {re.sub(r"_\d+$", "", name) for name in old - wires.keys()}
+    return {name for name in old & wires.keys() if wires[name].family in gone}
 
 
 def _range_sources(program: Program, known: set[str]) -> dict[str, str]:
     """For each range, its own stored one, or that of a tensor that only copies, pools and joins lie between."""
-    linked: dict[Step, list[Step]] = {step: [] for step in program.steps}
-    for step in program.steps:
-        if step.inherits or step.shares or step.rescales or step.op == "requantize":
-            for x in step.sources if step.shares else step.inputs[:1]:
-                linked[step].append(x)
-                linked[x].append(step)
+    linked: dict[Wire, list[Wire]] = {wire: [] for wire in program.wires}
+    for wire in program.wires:
+        if wire.inherits or wire.shares or wire.rescales or isinstance(wire.op, Requantize):
+            for x in wire.sources if wire.shares else wire.inputs[:1]:
+                linked[wire].append(x)
+                linked[x].append(wire)
     sources = {}
-    for name, step in program.ranges.items():
-        found = [step]
+    for name, wire in program.ranges.items():
+        found = [wire]
         for reached in found:
             found += [other for other in linked[reached] if other not in found]
         if source := next((x.name for x in found if x.name in known), None):

@@ -102,7 +102,7 @@ def quantize_model(
             "they learn will be clipped. To train them, pass ranges='elastic' or ranges='moving'.",
             stacklevel=2,
         )
-    tracked = {name: Range(ranges, initial=bounds[name], dtype=step.dtype) for name, step in program.ranges.items()}
+    tracked = {name: Range(ranges, initial=bounds[name], dtype=x.code_type) for name, x in program.ranges.items()}
     stream = (rngs or nnx.Rngs(0))["dropout"].fork() if program.has_dropout else None
     model = QuantizedModel(converter, variables, tracked, stream, target)
     model.eval()
@@ -222,10 +222,9 @@ def _forward(
             sound &= jnp.isfinite(finite(qparams.scale, f"the range {name!r}"))
         # The kernels do less when they know that a zero point is zero.
         ranges = {name: q.replace(zero_point=0) if q.dtype == np.int16 else q for name, q in ranges.items()}
-        run = Run(weights, inputs, target, ranges, watched, key, live, sound)
-        run.execute(program.steps)
+        run = Run(program, weights, inputs, target, ranges, watched, key, live, sound).execute()
         writes = program.statistics if live else {}
         statistics = {index: run.value(term).astype(weights[index].dtype) for index, term in writes.items()}
-        return [run.values[step] for step in program.results], (calibrating.extremes_of(program, run), statistics)
+        return run.results, (calibrating.extremes_of(program, run), statistics)
 
     return automatically_sharded(forward, inputs, (weights, ranges, key, sound))

@@ -130,9 +130,9 @@ def test_the_operators_found_mean_what_the_model_computes(name):
     make, shape, expected = CASES[name]
     x = 3 * np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
     model = nn.quantize_model(zoo.build(make, x), [x, x[:1]], check_accuracy=False)  # compares them itself
-    steps = model._converter.first_program.steps
+    names = [node.op.name for node in model._converter.first_program.structure.nodes]
     plumbing = ("input", "quantize", "requantize", "dequantize", "reshape", "transpose", "measure")
-    assert expected is None or [step.op for step in steps if step.op not in plumbing] == expected.split()
+    assert expected is None or [name for name in names if name not in plumbing] == expected.split()
 
 
 def test_several_inputs_and_outputs_ship(tmp_path):
