@@ -127,7 +127,7 @@ class Run:
             guide = op.term.compute(*(jnp.asarray(real(operand)) for operand in operands))
             return assemble(x.codes, x.qparams, guide.astype(jnp.float32))
         if isinstance(op, Guided):
-            return apply(FloatPrimitive(op.term), *(jnp.asarray(real(operand)) for operand in operands))
+            return apply(FloatPrimitive.of(op.term), *(jnp.asarray(real(operand)) for operand in operands))
         if isinstance(op, Dropout) and self.dropout_key is not None:
             self.dropout_key, key = jax.random.split(self.dropout_key)
             return _dropout(x, key, op.rate, op.shared_axes)

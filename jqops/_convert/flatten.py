@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
 from .._util.walk import CALLS, body_of, reordering, unrolled, walk
 from . import marks, patterns
@@ -112,17 +113,43 @@ def _terms(equation: Any, inputs: list[Term], origin: Origin) -> list[Term]:
         # XLA may skip a rounding to bfloat16 in one program and not in another, which would change a code.
         dtypes = [np.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype for dtype in dtypes]
 
-    def compute(position: int, *values: Any) -> Any:
-        # Not `evaluate_equation`, which would bring back the equation's shardings and its context.
-        typed = [x if x.dtype == dtype else x.astype(dtype) for x, dtype in zip(values, dtypes)]
-        results = primitive.bind(*typed, **primitive.get_bind_params(params))
-        return results[position] if primitive.multiple_results else results
-
     return [
         Term(primitive.name, tuple(inputs), y.aval.shape, y.aval.dtype, {**params, "position": at},
-             functools.partial(compute, at), origin)
+             _Bound(primitive, params, dtypes, at), origin)
         for at, y in enumerate(equation.outvars)
     ]  # fmt: skip
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Bound:
+    """One result of a primitive. `evaluate_equation` would bring back the equation's shardings and its context."""
+
+    primitive: Any
+    params: dict[str, Any]
+    dtypes: list[Any]
+    position: int
+
+    def __call__(self, *values: Any) -> Any:
+        typed = [x if x.dtype == dtype else x.astype(dtype) for x, dtype in zip(values, self.dtypes)]
+        results = self.primitive.bind(*typed, **self.primitive.get_bind_params(self.params))
+        return results[self.position] if self.primitive.multiple_results else results
+
+    def __deepcopy__(self, _: Any) -> _Bound:
+        return self
+
+    def __reduce__(self) -> Any:
+        """A primitive is known by its identity, so it is stored by the name that JAX has for it."""
+        name = next((name for name, value in vars(jax.lax).items() if value is self.primitive), None)
+        if name is None or any(jaxprs_in_params(self.params)):
+            raise TypeError(
+                f"cannot pickle JAX's `{self.primitive.name}` in a layer that is kept in float. Pickle the model, and "
+                "capture it again."
+            )
+        return _unpickled, (name, self.params, self.dtypes, self.position)
+
+
+def _unpickled(name: str, *fields: Any) -> _Bound:
+    return _Bound(getattr(jax.lax, name), *fields)
 
 
 def _identity(op: str, x: Term, params: dict[str, Any], origin: Origin) -> Term:
@@ -157,7 +184,13 @@ def _guided(inlined: Term, call: Term) -> Term:
     if not inlined.varies:
         raise call.origin.unsupported("a custom gradient that passes from the model's inputs to a constant")
     operands = inlined, *call.inputs
-    return Term("guided", operands, call.shape, call.dtype, {}, lambda _, *xs: call.compute(*xs), call.origin)
+    return Term(
+        "guided", operands, call.shape, call.dtype, {}, functools.partial(_of_others, call.compute), call.origin
+    )
+
+
+def _of_others(function: Callable[..., Any], _: Any, *operands: Any) -> Any:
+    return function(*operands)
 
 
 def _changes_nothing(name: str, inputs: Sequence[Term], result: Any) -> bool:

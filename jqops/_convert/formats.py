@@ -125,7 +125,6 @@ class _Formats:
     def _shared(self, wire: Wire, dtype: np.dtype) -> tuple[Any, ...]:
         """The operands, under ranges that may become one without making anything else coarser."""
         alone = len({x.setter if isinstance(x, Wire) else x for x in wire.inputs}) == 1
-        alone |= wire.slope_at_zero  # |x| has the size of x
         copies: dict[Wire, Wire] = {}
         for x in dict.fromkeys(wire.sources):
             y = self.converted(x, dtype, needs_range=True)

@@ -14,14 +14,15 @@ from .._ops.activations import Clamp
 from .._ops.conv import Conv
 from .._ops.elementwise import Add, Binary, Multiply
 from .._ops.shape import Reshape, Transpose
+from .._ops.signs import Negative
 from . import moves
 from .kinds import LINEAR, VIEWS
 from .moves import without_ones
 from .operators import Affine, AlongAxis, Divide, Identity, MaskLogits, Normalize, Root
-from .terms import Term, derived, reshaped
+from .terms import Term, derived, literal, reshaped
 from .wires import Measured, Wire, emit, rewritten
 
-_FUSED = {(0.0, np.inf): "relu", (0.0, 6.0): "relu6"}
+_FUSED = {(0.0, np.inf): "relu", (0.0, 6.0): "relu6", (-1.0, 1.0): "relu_n1_to_1"}
 _HIGHEST_RANK = 4
 
 
@@ -113,6 +114,8 @@ def _expand_affine(wire: Wire, _: Any) -> Wire:
             operands = moves.reshape(x, image, origin), reshaped(factors, (1, 1, 1, channels)), bias
             y = emit(Conv(window=Window((1, 1)), groups=channels), operands, origin, image)
             return moves.reshape(y, x.shape, origin)
+    if offset is None and scale is not None and scale.number == -1 and x.shape == wire.shape:
+        return moves.each(Negative(), x, origin=origin)
     x = x if scale is None else moves.each(Multiply(), x, scale, origin=origin)
     return x if offset is None else moves.each(Add(), x, offset, origin=origin)
 
@@ -121,6 +124,8 @@ def _fuse_activation(wire: Wire, has_one_reader: Callable[[Wire], bool]) -> Wire
     if not isinstance(wire.op, Clamp) or wire.op.bounds not in _FUSED:
         return wire
     producer, views = _sole_producer(wire.inputs[0], has_one_reader)
+    if producer is not None and isinstance(producer.op, Negative):  # only a product has room for an activation
+        producer.define(Multiply(), (*producer.inputs, literal(np.full((1,) * producer.ndim, -1))))
     if producer is None or not isinstance(producer.op, (*LINEAR, Add, Multiply)) or producer.op.activation:
         return wire
     _change(producer, views, dataclasses.replace(producer.op, activation=_FUSED[wire.op.bounds]), producer.inputs)

@@ -10,16 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arithmetic.floats import divide
+from .._arrays.qparams import QParams
 from .._core.operator import Operator
 from .._ir.ir import Builder
 from .._ops.activations import Clip, Relu
 from .._ops.division import Quotient
 from .._ops.elementwise import Add, Maximum, Minimum, Multiply, Subtract
-from .._ops.joining import Pad
+from .._ops.joining import Pad, Tile
+from .._ops.layer_norm import l2_normalize
 from .._ops.lookup import Lookup
 from .._ops.pool import AvgPool, MaxPool
 from .._ops.reduce import Argmax, Mean, ReduceMax, ReduceMin, Reduction, Sum
 from .._ops.resize import ResizeNearest
+from .._ops.signs import Abs, PRelu
 from . import gathers, masks, moves, norms, operators, patterns, products, scalar
 from .moves import affine, each, reshape
 from .origins import Origin
@@ -29,6 +32,8 @@ from .wires import Measured, Value, Wire, emit, entering
 # Below this, adding a mask's fill to a float32 logit leaves nothing of the logit.
 _SWAMPING_FILL = -1e6
 _AS_GOOD_AS_INFINITE = 1e30
+# TFLite's L2 kernel has no epsilon, and gives steps of 1/128, which are 2.5% off in rows of this length.
+_LONGEST_UNIT_VECTOR, _NEGLIGIBLE_SQUARES = 128, 1.0001e-12
 _BINARY: dict[str, Operator] = {"add": Add(), "sub": Subtract(), "mul": Multiply(), "max": Maximum(), "min": Minimum()}
 _REDUCTIONS: dict[str, type[Reduction]] = {"reduce_sum": Sum, "reduce_max": ReduceMax, "reduce_min": ReduceMin}
 
@@ -127,7 +132,7 @@ class _Matcher:
         if not term.is_float and term.op != "argmax":
             what = f"`{term.op}` with a result of {term.dtype}"
             raise origin.unsupported(origin.naming(what), "Compute it before the model and pass it as an input")
-        for pattern in (self._softmax, self._normalized, self._average, self._quotient, self._elementwise):
+        for pattern in (self._softmax, self._normalized, self._average, self._quotient, self._elementwise, self._prelu):
             if (wire := (yield from pattern(term))) is not None:
                 return wire
         if term.op not in _RULES:
@@ -142,7 +147,8 @@ class _Matcher:
                 operands.append((yield from self._in_float(x)))
             else:
                 operands.append((yield from self.whole(x)))
-        return emit(operators.FloatPrimitive(term), operands, term.origin, term.shape, dtype=term.dtype)
+        dtype = np.dtype(np.float32) if term.is_float else term.dtype
+        return emit(operators.FloatPrimitive.of(term), operands, term.origin, term.shape, dtype=dtype)
 
     def _softmax(self, term: Term) -> Matching:
         is_logarithm = term.op == "log" and term.inputs[0] not in self.in_float
@@ -198,6 +204,9 @@ class _Matcher:
         if (found := norms.normalized(term)) is None:
             return None
         x, origin = (yield from self.whole(found.x)), term.origin
+        if _is_unit_vector(found, term):
+            op, name = UnitVector(found.epsilon, centered=False), origin.path_of(UnitVector.name)
+            return each(op, x, origin=origin, name=name, grid=_unit_vector_grid)
         order = [*(axis for axis in range(x.ndim) if axis not in found.axes), *sorted(found.axes)]
         x = moves.transpose(x, order, origin)
         rows = reshape(x, (*x.shape[: -len(found.axes)], math.prod(x.shape[-len(found.axes) :])), origin)
@@ -265,14 +274,36 @@ class _Matcher:
         scalar.check_roundable(term, argument)
         return each(op, (yield argument), origin=term.origin, slope_at_zero=isinstance(op, Clip) and 0 in op.bounds)
 
+    def _prelu(self, term: Term) -> Matching:
+        if (found := _learned_slope(term) or self._two_sides(term)) is None:
+            return None
+        x = yield found[0]
+        return each(PRelu(), x, compact(found[1], x.ndim), origin=term.origin)
+
+    def _two_sides(self, term: Term) -> tuple[Term, Term] | None:
+        """x and the slope in relu(x) + slope · min(x, 0), or with relu(−x). Apart, neither side has a slope at zero."""
+        orders = {"add": (term.inputs, term.inputs[::-1]), "sub": (term.inputs,)}
+        for above, below in orders.get(term.op, ()):
+            sign, slope = 1 if term.op == "add" else -1, literal(1)
+            sign, below = (-sign, below.inputs[0]) if below.op == "neg" else (sign, below)
+            if below.op == "mul" and not all(x.varies for x in below.inputs):
+                slope, below = sorted(below.inputs, key=lambda x: x.varies)
+            (x, first), (y, second) = (self.regions.operator(side) or (side, None) for side in (above, below))
+            mirrored = second == Relu() and y.op == "neg" and y.inputs[0] is x
+            if first == Relu() and x.shape == term.shape and (mirrored or (y is x and second == Clip(-np.inf, 0))):
+                slope = compact(slope, x.ndim)
+                return x, derived(lambda a: -a, slope.shape, slope) if mirrored == (sign == 1) else slope
+        return None
+
     def arithmetic(self, term: Term) -> Matching:
         origin, op = term.origin, term.op
         a = yield from self.operand(term.inputs[0], term.ndim)
         if is_square(term):
             return each(Multiply(), a, a, origin=origin)
-        if op in ("neg", "abs"):
-            negated = affine(a, literal(np.full((1,) * a.ndim, -1)), None, origin)
-            return negated if op == "neg" else each(Maximum(), a, negated, origin=origin, slope_at_zero=True)
+        if op == "abs":
+            return each(Abs(), a, origin=origin)
+        if op == "neg":
+            return affine(a, literal(np.full((1,) * a.ndim, -1)), None, origin)
         if op in ("pow", "integer_pow"):
             raise origin.unsupported("a power whose exponent is not one number")
         b = yield from self.operand(term.inputs[1], term.ndim)
@@ -291,11 +322,6 @@ class _Matcher:
         origin, (condition, *cases) = term.origin, term.inputs
         if condition.number is not None:
             return (yield cases[int(condition.number)])
-        if (slope := _learned_slope(term)) is not None:
-            x = yield cases[1]
-            below = each(Clip(-np.inf, 0.0), x, origin=origin, slope_at_zero=True)
-            below = affine(below, compact(slope, x.ndim), None, origin)
-            return each(Add(), each(Relu(), x, origin=origin), below, origin=origin)
         parts: list[Any] = []
         for choice, case in enumerate(cases):
             if case.number is not None and abs(case.number) >= -masks.EXCLUDED:
@@ -364,10 +390,7 @@ class _Matcher:
         return moves.concatenate(parts, axis, term.origin)
 
     def tile(self, term: Term) -> Matching:
-        x = yield from self.whole(term.inputs[0])
-        for axis, count in enumerate(term.params["reps"]):
-            x = x if count == 1 else moves.concatenate([x] * count, axis, term.origin)
-        return x
+        return emit(Tile(tuple(map(int, term.params["reps"]))), [(yield from self.whole(term.inputs[0]))], term.origin)
 
     def pad(self, term: Term) -> Matching:
         config, value = np.array(term.params["padding_config"]), term.inputs[1].number
@@ -410,13 +433,38 @@ def _reciprocal(x: Any) -> Any:
     return divide(1, x)
 
 
-def _learned_slope(select: Term) -> Term | None:
-    """The slope of a PReLU: where(x ≥ 0, x, slope · x)."""
-    condition, *cases = select.inputs
-    if condition.op not in ("ge", "gt") or condition.inputs[1].number != 0 or cases[0].op != "mul":
+def _learned_slope(select: Term) -> tuple[Term, Term] | None:
+    """x and the slope in where(x ≥ 0, x, slope · x), or in where(x < 0, slope · x, x)."""
+    if select.op != "select_n" or len(select.inputs) != 3:
         return None
-    x, others = condition.inputs[0], [factor for factor in cases[0].inputs if not factor.varies]
-    return others[0] if cases[1] is x and x in cases[0].inputs and others else None
+    condition, *cases = select.inputs
+    below, above = cases if condition.op in ("ge", "gt") else cases[::-1]
+    if condition.op not in ("ge", "gt", "le", "lt") or condition.inputs[1].number != 0 or below.op != "mul":
+        return None
+    x, others = condition.inputs[0], [factor for factor in below.inputs if not factor.varies]
+    return (x, others[0]) if above is x and x in below.inputs and others else None
+
+
+class UnitVector(operators.Normalize):
+    name = "l2_normalize"
+
+    def meaning(self, x: Any) -> Any:
+        return super().function(x, np.float32(x.shape[-1] ** -0.5))
+
+    def function(self, x: Any, *_: Any, **options: Any) -> Any:  # type: ignore[override]
+        return l2_normalize(x, **options)
+
+
+def _unit_vector_grid(dtype: Any) -> QParams:
+    return QParams(2.0 ** (1 - 8 * dtype.itemsize), 0, dtype)
+
+
+def _is_unit_vector(found: norms.Normalized, term: Term) -> bool:
+    if found.centered or found.x.shape != term.shape or found.axes != (term.ndim - 1,):
+        return False
+    length, gain = term.shape[-1], math.prod(scale.number or 0 for scale in found.scales)
+    is_short = 1 < length <= _LONGEST_UNIT_VECTOR
+    return is_short and math.isclose(gain, length**-0.5, rel_tol=1e-6) and found.epsilon * length <= _NEGLIGIBLE_SQUARES
 
 
 _RULES: dict[str, Callable[[_Matcher, Term], Matching]] = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -190,16 +190,23 @@ class Guided(Identity):
 class FloatPrimitive(Composite):
     """One primitive of a layer that a rule keeps in float. A captured graph runs it; no file can."""
 
-    term: Term
+    primitive: str
+    compute: Callable[..., jax.Array] = dataclasses.field(repr=False)
+    params: Mapping[str, Any] = dataclasses.field(compare=False, repr=False)
     name = "float"
     rounds = False
 
+    @staticmethod
+    def of(term: Term) -> FloatPrimitive:
+        """Without the term's operands and tracebacks, which would keep a graph from being pickled."""
+        return FloatPrimitive(term.op, term.compute, term.params)
+
     def meaning(self, *operands: jax.Array) -> jax.Array:
-        result = self.term.compute(*operands)
-        return result.astype(jnp.float32) if self.term.is_float else result
+        result = self.compute(*operands)
+        return result.astype(jnp.float32) if jnp.issubdtype(result.dtype, jnp.floating) else result
 
     def mixes_examples(self, *shapes: Shape | None) -> bool:
-        op, params = self.term.op, self.term.params
+        op, params = self.primitive, self.params
         if op in _TRANSPARENT or (op == "gather" and shapes[0] is None):
             return False
         if op == "conv_general_dilated":

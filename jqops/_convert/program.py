@@ -15,6 +15,7 @@ import numpy as np
 from .._arithmetic.staging import is_traced
 from .._ir.structure import Structure
 from .._ops.linear import Linear
+from .._ops.signs import Abs, Negative, PRelu
 from . import formats, fusion, matching
 from .operators import Divide, Dropout, Embed, FloatPrimitive, Integers
 from .origins import Origin
@@ -123,9 +124,9 @@ class Converter:
     def fits_format_1(self) -> bool:
         """Whether checkpoint format 1 had every range that the model has."""
         wires = [wire for wire in self.first_program.wires if wire.range_name is not None]
-        return not any(
+        return not self.first_program.of_type(matching.UnitVector) and not any(
             wire.rescales
-            or isinstance(wire.op, Divide)
+            or isinstance(wire.op, Divide | Abs | Negative | PRelu)
             or wire.family.rpartition("/")[2] in ("copy", "fill", "normalize")
             or (wire.code_type == np.int16 and not any(rule.activation_bits == 16 for rule in self.rules))
             for wire in wires

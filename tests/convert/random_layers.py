@@ -61,6 +61,17 @@ def elementwise(rng):
     )
 
 
+@maker(1)
+def prelu(rng, shape):
+    return lambda _: nnx.PReLU()
+
+
+@maker(1, range(2, 6))
+def tile(rng, shape):
+    repeats = [pick(rng, 1, 1, 2, 3) for _ in shape]
+    return plain(lambda x: jnp.tile(x, repeats))
+
+
 @maker(8)
 def activation(rng, shape):
     return plain(elementwise(rng))

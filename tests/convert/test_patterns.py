@@ -12,7 +12,10 @@ from flax import nnx
 import jqops as jq
 from jqops import nn
 from tests import zoo
+from tests.support import slow
 from tests.zoo import Applies
+
+from .support import assert_near, normal, with_layers
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -63,7 +66,22 @@ CASES = {
     "scaled tanh": (plain(lambda x: 2 * jnp.tanh(x / 3)), SEQUENCE, "multiply tanh multiply"),
     "both gelus": (plain(lambda x: (nnx.gelu(x), nnx.gelu(x, approximate=False))), SEQUENCE, "gelu gelu"),
     "mish and elu": (plain(lambda x: (jax.nn.mish(x), nnx.elu(x))), SEQUENCE, "lookup lookup"),
-    "prelu": (lambda rngs: nnx.PReLU(), SEQUENCE, "relu clip multiply add"),
+    "prelu": (lambda rngs: nnx.PReLU(), SEQUENCE, "prelu"),
+    "negation and abs": (plain(lambda x: (-x, abs(x))), SEQUENCE, "negative abs"),
+    "fused negations": (
+        lambda rngs: Applies(lambda self, x: (-self.a(x), nnx.relu(-x)), a=nnx.Linear(4, 2, rngs=rngs)),
+        SEQUENCE,
+        "dense multiply",
+    ),
+    "fused clip": (lambda rngs: nnx.Sequential(nnx.Linear(4, 2, rngs=rngs), nnx.hard_tanh), SEQUENCE, "dense"),
+    "tile": (plain(lambda x: jnp.tile(x, (2, 3))), SEQUENCE, "tile"),
+    "unit vectors": (plain(lambda x: x / jnp.linalg.norm(x, axis=-1, keepdims=True)), SEQUENCE, "l2_normalize"),
+    "long unit vectors": (plain(lambda x: x / jnp.linalg.norm(x, axis=-1, keepdims=True)), (129,), "layer_norm"),
+    "unit vectors with an epsilon": (
+        plain(lambda x: x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 0.1)),
+        SEQUENCE,
+        "layer_norm",
+    ),
     "softmaxes": (plain(lambda x: (nnx.softmax(x, 1), nnx.log_softmax(x))), SEQUENCE, "softmax log_softmax"),
     "causal mask": (plain(lambda x: nnx.softmax(x + jnp.where(CAUSAL, 0, -1e9))), SEQUENCE, "mask softmax"),
     "mask first": (plain(lambda x: nnx.softmax(np.float32(~CAUSAL) * -1e4 + x)), SEQUENCE, "mask softmax"),
@@ -133,6 +151,16 @@ def test_the_operators_found_mean_what_the_model_computes(name):
     names = [node.op.name for node in model._converter.first_program.structure.nodes]
     plumbing = ("input", "quantize", "requantize", "dequantize", "reshape", "transpose", "measure")
     assert expected is None or [name for name in names if name not in plumbing] == expected.split()
+
+
+@pytest.mark.parametrize("bits", [8, pytest.param(16, marks=slow)])
+def test_signs_tiles_and_unit_vectors_ship(bits, tmp_path):
+    def call(self, x):
+        y = jnp.tile(self.prelu(self.a(x)), (1, 2))
+        return y / jnp.linalg.norm(y, axis=-1, keepdims=True), abs(y), -y
+
+    float_model = with_layers(call, a=(4, 16), prelu=lambda _: nnx.PReLU())
+    assert_near(float_model, normal(64, 4), rules=[nn.Rule("*", activation_bits=bits)], path=tmp_path)
 
 
 def test_several_inputs_and_outputs_ship(tmp_path):

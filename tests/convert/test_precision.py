@@ -192,3 +192,22 @@ def test_a_corner_at_the_zero_code_has_one_of_its_slopes(float_model, slopes):
     model = converted(float_model, X)
     slope = jax.jit(jax.grad(lambda x: model(x).sum()))(np.zeros((1, 4), np.float32))[0, 0]
     assert np.abs(slope - np.array(slopes)).min() < 0.01
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, a: nnx.relu(x) - a * nnx.relu(-x),
+        lambda x, a: -a * nnx.relu(-x) + nnx.relu(x),
+        lambda x, a: nnx.relu(x) + -(nnx.relu(-x) * a),
+        lambda x, a: jnp.maximum(x, 0) + a * jnp.minimum(x, 0),
+        lambda x, a: jnp.where(x < 0, a * x, x),
+    ],
+)
+def test_a_prelu_in_any_spelling_trains_its_slopes_and_has_one_at_the_zero_code(function):
+    slopes = nnx.Param(jnp.array([0.25, -0.5, 0, 2]))
+    float_model = zoo.Applies(lambda self, x: function(x, self.slopes[...]), slopes=slopes)
+    model, x = assert_near(float_model, X), np.float32([[0] * 4, [-1] * 4])
+    of_model, of_x = nnx.jit(nnx.grad(lambda model, x: model(x).sum(), argnums=(0, 1)))(model, x)
+    np.testing.assert_allclose(of_x, [[1] * 4, slopes[...]], atol=0.01)
+    np.testing.assert_allclose(of_model["weights"]["slopes"][...], -1, atol=0.02)

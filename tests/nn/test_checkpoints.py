@@ -128,6 +128,18 @@ class Normalizes(nnx.Module):
         return y / (2 + jnp.abs(x)) * y
 
 
+class Signs(nnx.Module):
+    """In format 1, these were made of products, sums, maxima and joins, and the clip was fused as it is now."""
+
+    def __init__(self, rngs):
+        self.first, self.second = nnx.Conv(4, 4, (1, 1), rngs=rngs), nnx.Conv(8, 4, (1, 1), rngs=rngs)
+        self.prelu = nnx.PReLU()
+
+    def __call__(self, x):
+        y = jnp.tile(self.prelu(self.first(x)), (1, 1, 1, 2))
+        return nnx.hard_tanh(self.second(y)) * -abs(x)
+
+
 def stored_in_format_1(make):
     """The inputs, the results, the state, and a model converted on another batch."""
     name = f"converted_{make.__name__.lower()}_1"
@@ -161,12 +173,20 @@ def test_format_1_migrates_with_the_same_results_where_ranges_were_shared():
 def test_format_1_migrates_by_measuring_the_ranges_that_it_did_not_have():
     x, results, state, model = stored_in_format_1(Normalizes)
     before = model(x)
-    with pytest.raises(ValueError, match=r"no ranges for .*'norm/normalize'.*calibration_batches"):
+    with pytest.raises(ValueError, match=r"no ranges for .*'divide'.*calibration_batches"):
         nn.restore(model, state)
     np.testing.assert_array_equal(model(x), before)
     nn.restore(model, state, [x])
     assert_holds(model, state, ["input/quantize", "first"])
     assert zoo.signal_to_noise(model(x), results) > 15  # format 1 computed them in 8 bits
+
+
+@slow
+def test_format_1_migrates_where_one_operator_now_stands_for_several():
+    x, results, state, model = stored_in_format_1(Signs)
+    nn.restore(model, state, [x])
+    assert_holds(model, state, ["first", "second"])
+    assert zoo.signal_to_noise(model(x), results) > 25  # they round less often
 
 
 def mlp(*rules, **options):
@@ -225,8 +245,17 @@ def test_weights_of_nan_give_nan_in_training_as_they_do_in_float():
 
 
 @slow
-def test_a_converted_model_and_its_graph_can_be_pickled():
-    model = nn.quantize_model(zoo.Applies(lambda self, x: nnx.elu(self.mlp(x)), mlp=zoo.build(zoo.Mlp)), [X])
+@pytest.mark.parametrize("rules", [[], [nn.Rule("mlp", keep_float=True)]])
+def test_a_converted_model_and_its_graph_can_be_pickled(rules):
+    float_model = zoo.Applies(lambda self, x: nnx.elu(self.mlp(x)), mlp=zoo.build(zoo.Mlp))
+    model = nn.quantize_model(float_model, [X], rules=rules)
     copy, graph = cloudpickle.loads(cloudpickle.dumps((model, jq.capture(model, X))))
     np.testing.assert_array_equal(copy(X), model(X))
     np.testing.assert_array_equal(jq.dequantize(graph(X)), model(X))
+
+
+def test_a_float_layer_that_holds_a_loop_says_that_its_graph_cannot_be_pickled():
+    loop = zoo.Applies(lambda _, x: jax.lax.while_loop(lambda x: x.max() > 1, lambda x: x / 2, x))
+    model = nn.quantize_model(nnx.Sequential(loop), [X], rules=[nn.Rule("*", keep_float=True)], check_accuracy=False)
+    with pytest.raises(TypeError, match=r"`while`.*Pickle the model"):
+        cloudpickle.dumps(jq.capture(model, X))
