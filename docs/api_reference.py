@@ -20,7 +20,20 @@ The examples run as doctests. Every operator takes QArrays and computes in integ
 A class shown without a signature has a private constructor: its instances come from the library's functions.
 """
 # Their constructors take private parts, or would stop them from gaining fields.
-MADE_BY_THE_LIBRARY = {"Comparison", "Graph", "Module", "Packed", "Placement", "QuantizedModel", "Report", "Target"}
+MADE_BY_THE_LIBRARY = {
+    "Comparison",
+    "Footprint",
+    "LayerMemory",
+    "NpuFootprint",
+    "NpuLayer",
+    "Graph",
+    "Module",
+    "Packed",
+    "Placement",
+    "QuantizedModel",
+    "Report",
+    "Target",
+}
 
 
 def public_modules():

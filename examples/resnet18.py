@@ -87,7 +87,7 @@ def classes(function, paths, title):
 
 def check_file(model, graph, images, path):
     """Runs the file on TFLite Micro beside a training step's forward pass, and compiles it with Vela."""
-    tflite.save(graph, path)
+    tflite.save(graph, path, plan_memory=False)  # Vela makes its own plan
     print(f"saved {path}", flush=True)
     from tflite_micro.python.tflite_micro import runtime  # last, since few platforms have a wheel
 

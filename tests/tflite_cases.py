@@ -10,8 +10,8 @@ from jqops import tflite
 from tests import micro
 
 
-def saved(graph, folder):
-    tflite.save(graph, folder / "saved.tflite")
+def saved(graph, folder, **options):
+    tflite.save(graph, folder / "saved.tflite", **options)
     return (folder / "saved.tflite").read_bytes()
 
 

@@ -8,16 +8,18 @@ import os
 import sys
 from collections.abc import Sequence
 
-from .. import ethos_u, tflite
+from .. import ethos_u
 from .._targets import TARGETS
 from .._util.text import printable
 from . import _commands
+from ._firmware import firmware
 
 _EXAMPLES = """\
 examples:
   jqops inspect model.tflite
   jqops run model.tflite images.npy -o scores.npy
   jqops compare model.tflite images.npy --against litert --plot layers.png
+  jqops firmware model.tflite -o folder
 
 exit status: 0 on success, 1 for a file or an input that cannot be used, 2 for wrong arguments.
 """
@@ -30,8 +32,7 @@ _INPUTS_HELP = (
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parsed(arguments)
     try:
-        graph = tflite.load(options.model, target=options.target, signature=options.signature)
-        report = options.command(graph, options)
+        report = options.command(options)
         text = json.dumps(report.data, allow_nan=False) if options.json else report.text
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
@@ -63,8 +64,8 @@ def _parsed(arguments: Sequence[str] | None) -> argparse.Namespace:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="jqops",
-        description="Inspects quantized .tflite models, runs them exactly as a device would, and finds where two\n"
-        "runtimes disagree. `jqops COMMAND --help` lists a command's options.",
+        description="Inspects quantized .tflite models, runs them exactly as a device would, finds where two\n"
+        "runtimes disagree, and writes sources for firmware. `jqops COMMAND --help` lists a command's options.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -79,11 +80,12 @@ def _parser() -> argparse.ArgumentParser:
             choices=TARGETS,
             help="whose arithmetic to use (default: tflite_micro, or litert for a legacy uint8 model)",
         )
-        own.add_argument("--signature", metavar="KEY", help="which subgraph to read (default: the first)")
+        if function is not firmware:  # Micro runs the first subgraph
+            own.add_argument("--signature", metavar="KEY", help="which subgraph to read (default: the first)")
         own.add_argument("--json", action="store_true", help="print one JSON object instead of text")
         return own
 
-    inspect = command(_commands.inspect, "list layers, scales, multiply-accumulates, NPU placement and unsafe forms")
+    inspect = command(_commands.inspect, "list layers, scales, NPU placement, flash, arena and unsafe forms")
     inspect.add_argument(
         "--accelerator",
         choices=ethos_u.ACCELERATORS,
@@ -91,6 +93,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help="the NPU to place layers on: %(choices)s (default: %(default)s)",
     )
+    inspect.add_argument(
+        "--vela", metavar="NAME", help="also give Vela's cycles, SRAM and flash on this Ethos-U55, U65 or U85"
+    )
+    inspect.add_argument("--plot", metavar="IMAGE", help="draw memory over the layers (needs jqops[plot])")
 
     run = command(_commands.run, "run the model on .npy files, bit for bit as the target does")
     run.add_argument("inputs", nargs="+", metavar="INPUT.npy", help=_INPUTS_HELP)
@@ -124,4 +130,17 @@ def _parser() -> argparse.ArgumentParser:
         help="against float, a layer departs below this signal-to-noise ratio (default: 20)",
     )
     compare.add_argument("--plot", metavar="IMAGE", help="also draw it, as .png, .svg or .pdf (needs jqops[plot])")
+
+    sources = command(firmware, "write the model, its operator resolver and a self-test as C and C++ for TFLite Micro")
+    sources.add_argument(
+        "inputs", nargs="*", metavar="INPUT.npy", help=f"the self-test's cases: {_INPUTS_HELP} (default: random codes)"
+    )
+    sources.add_argument("-o", "--output", required=True, metavar="FOLDER", help="where to write the four files")
+    sources.add_argument("--name", default="model", help="what file names and identifiers start with (default: model)")
+    sources.add_argument(
+        "--compiled", metavar="VELA.tflite", help="ship Vela's output for the model, and test it against target ethos_u"
+    )
+    sources.add_argument(
+        "--no-self-test", action="store_true", help="leave it out, as for a model that jqops cannot run"
+    )
     return parser

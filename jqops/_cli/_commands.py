@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import ethos_u
+from .. import ethos_u, tflite
 from .._arrays.qarray import QArray
 from .._graph import compare as _compare
 from .._graph.graph import Graph, parts
@@ -24,6 +24,8 @@ from .._passes import batch
 from .._util.files import write_atomically
 from .._util.text import printable, table
 from ..tflite.hazards import Hazard, hazards_in
+from ..tflite.model import NOT_FOR_VELA, PLAN
+from ..tflite.unpack import reading, unpack
 
 
 class Report(NamedTuple):
@@ -31,10 +33,11 @@ class Report(NamedTuple):
     text: str
 
 
-Command = Callable[[Graph, Namespace], Report]
+Command = Callable[[Namespace], Report]
 
 
-def inspect(graph: Graph, options: Namespace) -> Report:
+def inspect(options: Namespace) -> Report:
+    graph = _loaded(options)
     placement = ethos_u.placement(graph, accelerator=options.accelerator)
     constants, layers, rows = parts(graph)[1], [], []
     for at, (node, placed) in enumerate(zip(graph.nodes, placement.nodes)):
@@ -57,6 +60,10 @@ def inspect(graph: Graph, options: Namespace) -> Report:
             )
         )
     hazards = hazards_in(options.model, options.signature)
+    _check_destinations([options.plot] if options.plot else [], options)
+    needs = tflite.footprint(options.model, accelerator=options.vela)
+    if options.plot:
+        needs.plot(options.plot)
     data = {
         "target": graph.target.name,
         "accelerator": options.accelerator,
@@ -66,6 +73,7 @@ def inspect(graph: Graph, options: Namespace) -> Report:
         "macs": sum(_multiply_accumulates(graph, node) for node in graph.nodes),
         "constant_bytes": sum(constant.nbytes for constant in constants.values()),
         "hazards": [hazard._asdict() for hazard in hazards],
+        "footprint": dataclasses.asdict(needs) | {"peak": dataclasses.asdict(needs.peak)},
     }
     edges = [
         (side, printable(tensor.name, 60), *_cells(tensor))
@@ -78,17 +86,20 @@ def inspect(graph: Graph, options: Namespace) -> Report:
         table(("#", "layer", "operator", "result", "scale", "zero", "MACs", "runs on", "why"), rows, "><<<>>><<"),
         f"{len(layers)} layers, {on_npu} on the {options.accelerator} NPU; {data['macs']:,} multiply-accumulates; "
         f"{data['constant_bytes']:,} bytes of constants.",
-        _warning(hazards),
+        *_before_vela(options.model),
+        str(needs),
+        hazard_warning(hazards),
     )
     return Report(data, "\n\n".join(sections))
 
 
-def run(graph: Graph, options: Namespace) -> Report:
+def run(options: Namespace) -> Report:
+    graph = _loaded(options)
     paths, names = options.output, [tensor.name for tensor in graph.outputs]
     if paths and not len(paths) == len({*map(os.path.realpath, paths)}) == len(names):
         raise ValueError(f"the model has {len(names)} outputs, {names}. Give -o once for each, with different paths.")
     _check_destinations(paths, options)
-    results = graph(*_inputs(graph, options.inputs))
+    results = graph(*read_inputs(graph, options.inputs))
     outputs, lines = [], []
     for at, (tensor, y) in enumerate(zip(graph.outputs, results if isinstance(results, tuple) else [results])):
         array = np.asarray((dequantize(y) if options.dequantize else y.codes) if isinstance(y, QArray) else y)
@@ -106,9 +117,10 @@ def run(graph: Graph, options: Namespace) -> Report:
     return Report({"target": graph.target.name, "outputs": outputs}, "\n".join(lines))
 
 
-def compare(graph: Graph, options: Namespace) -> Report:
+def compare(options: Namespace) -> Report:
+    graph = _loaded(options)
     _check_destinations([options.plot] if options.plot else [], options)
-    inputs = _inputs(graph, options.inputs) if options.inputs else _random_inputs(graph)
+    inputs = read_inputs(graph, options.inputs) if options.inputs else random_inputs(graph)
     found = _compare.compare(
         graph, *inputs, against=options.against, isolated=options.isolated, min_snr=options.min_snr
     )
@@ -126,7 +138,18 @@ def compare(graph: Graph, options: Namespace) -> Report:
     )
 
 
-def _warning(hazards: Sequence[Hazard]) -> str:
+def _before_vela(path: str) -> list[str]:
+    with reading(path) as content:
+        model = unpack(content)
+    plan = "Vela 5.2 would keep this file's memory plan, and spoil it: save it for Vela with plan_memory=False."
+    return [NOT_FOR_VELA] * model.has_int4 + [plan] * (PLAN in dict(model.extras.metadata))
+
+
+def _loaded(options: Namespace) -> Graph:
+    return tflite.load(options.model, target=options.target, signature=options.signature)
+
+
+def hazard_warning(hazards: Sequence[Hazard]) -> str:
     if not hazards:
         return "No operator has a form that is known to be unsafe."
     rows = [(printable(each.tensor, 36), each.builtin, each.form, each.builds, each.effect) for each in hazards]
@@ -165,13 +188,13 @@ def _cells(tensor: Tensor) -> tuple[str, str, str]:
 
 
 def _check_destinations(paths: Sequence[str], options: Namespace) -> None:
-    sources = {*map(os.path.realpath, (options.model, *options.inputs))}
+    sources = {*map(os.path.realpath, (options.model, *vars(options).get("inputs", ())))}
     for path in paths:
         if os.path.realpath(path) in sources:
             raise ValueError(f"{path} is also read by this command, and would be overwritten. Choose another path.")
 
 
-def _inputs(graph: Graph, paths: Sequence[str]) -> list[np.ndarray]:
+def read_inputs(graph: Graph, paths: Sequence[str]) -> list[np.ndarray]:
     if len(paths) != len(graph.inputs):
         wanted = ", ".join(f"{tensor.name} ({_cells(tensor)[0]})" for tensor in graph.inputs)
         raise ValueError(f"got {len(paths)} input files. Expected one for each of: {wanted}.")
@@ -196,9 +219,9 @@ def _read_array(path: str, tensor: Tensor) -> np.ndarray:
     return array[None] if (1, *array.shape) == tensor.shape else array
 
 
-def _random_inputs(graph: Graph) -> list[np.ndarray]:
+def random_inputs(graph: Graph, size: int = 8) -> list[np.ndarray]:
     rng, structure = np.random.default_rng(0), parts(graph)[0]
-    count = 8 if batch.declared_size(structure) == 1 else None
+    count = size if batch.declared_size(structure) == 1 else None
     arrays = []
     for index, tensor in zip(structure.inputs, graph.inputs):
         shape = (count, *tensor.shape[1:]) if count and index in batch.batched_inputs(structure) else tensor.shape

@@ -22,5 +22,5 @@ TARGET = Target(
         *each(Formula.FLOAT32_PRODUCT, "conv2d/uint8 conv_transpose2d/uint8 dense/uint8"),
         *each(Formula.DOUBLE_TABLE, "sigmoid tanh"),
     ),
-    _runtime=Runtime(unit_clamps=True, relu6_rescales=True, vela_tables=True),
+    _runtime=Runtime(unit_clamps=True, relu6_rescales=True, vela_tables=True, through_vela=True),
 )

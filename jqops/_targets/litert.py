@@ -32,5 +32,6 @@ TARGET = Target(
         pads_with_zero_point=True,
         transpose_conv_reads_bias_type=True,
         power_of_two_kernels=True,
+        per_channel_int4=True,
     ),
 )

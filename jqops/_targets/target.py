@@ -48,6 +48,10 @@ class Runtime:
     transpose_conv_reads_bias_type: bool = False
     # ADD and SUB heed `potScaleInt16`, with a kernel that jqops does not model.
     power_of_two_kernels: bool = False
+    # FULLY_CONNECTED takes 4-bit weights with a scale for each channel.
+    per_channel_int4: bool = False
+    # Its files go through Vela, which crashes on 4-bit tensors, and keeps a memory plan that no longer fits.
+    through_vela: bool = False
     # The Vela compiler makes the tables of EXP and GELU, and those run on the NPU as GATHER cannot.
     vela_tables: bool = False
 

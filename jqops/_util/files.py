@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import shutil
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 
 
@@ -22,3 +25,33 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def write_folder(path: str | os.PathLike[str], files: Mapping[str, bytes]) -> None:
+    """Adds or replaces all of `files`, or none. The folder's other files stay."""
+    folder, placed = Path(path), list[str]()
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    if taken := [name for name in files if (folder / name).is_dir()]:
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(folder / taken[0]))
+    staging = folder / f".{uuid.uuid4().hex}.partial"
+    try:
+        staging.mkdir()
+        for name, content in files.items():
+            (staging / name).write_bytes(content)
+        for name in files:
+            if os.path.lexists(folder / name):
+                (folder / name).replace(staging / f"{name}.old")
+            placed.append(name)
+            (staging / name).replace(folder / name)
+    except BaseException as error:
+        for name in files:
+            if os.path.lexists(staging / f"{name}.old"):
+                (staging / f"{name}.old").replace(folder / name)
+            elif name in placed:
+                (folder / name).unlink(missing_ok=True)
+        shutil.rmtree(folder if is_new else staging, ignore_errors=True)
+        if isinstance(error, OSError):
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
+    shutil.rmtree(staging)

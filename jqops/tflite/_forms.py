@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,9 +39,11 @@ class Forms(Exact):
 
     most_axes, most_joined = 4, 10
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, packed: Container[str]) -> None:
         super().__init__(target)
         self.runtime = runtime_of(target)
+        # The names of the nodes whose kernels are to be stored in 4 bits.
+        self.packed = packed
 
     def add(self, op: Operator, inputs: Sequence[int], out: QParams | None = None) -> int:
         if isinstance(op, Transpose):

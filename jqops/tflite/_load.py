@@ -21,11 +21,11 @@ from ._guards import without_guards
 from ._reader import Reader, Tabulated, per_tensor
 from ._runtimes import unlabelled
 from ._source import Source
-from ._unpack import MAX_FILE_BYTES, BadFile, unpack
 from .builtins import READ
 from .builtins.integers import ALWAYS, ON_CONSTANTS, read_integers
 from .builtins.tables import as_lookup
 from .model import FileOperator, FileTensor, Model
+from .unpack import BadFile, reading, unpack
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _TAKE_FLOATS = {"QUANTIZE", "DEQUANTIZE", "SHAPE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE"}
@@ -58,15 +58,8 @@ def opened(path: str | os.PathLike[str], signature: str | None = None) -> Iterat
     """What a file holds. Its faults, also those found inside the block, are raised with its path."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"tflite.load: expected a path, got {type(path).__name__}. Pass the name of a .tflite file.")
-    with open(os.fspath(path), "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        content = file.read(size or 2**26) if size <= MAX_FILE_BYTES else None  # a pipe has no size
-    try:
-        if content is None:
-            raise BadFile(f"the file is too large: {size} bytes, past the size limit of 1 GiB.")
+    with reading(path) as content:
         yield without_guards(unpack(content, signature))
-    except BadFile as error:
-        raise ValueError(f"{os.fspath(path)}: {error}") from None
 
 
 def _default_target(model: Model) -> Target:

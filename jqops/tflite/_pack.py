@@ -27,7 +27,7 @@ def pack(model: Model) -> bytes:
     stored: dict[bytes, int] = {b"": 0}
     tensors, extras = [_tensor(schema, tensor) for tensor in model.tensors], model.extras
     for table, tensor in zip(tensors, model.tensors):
-        table.buffer = 0 if tensor.data is None else stored.setdefault(tensor.data.tobytes(), len(stored))
+        table.buffer = 0 if tensor.data is None else stored.setdefault(_bytes(tensor.data, tensor.dtype), len(stored))
     metadata = [
         schema.MetadataT(name=name, buffer=stored.setdefault(data, len(stored))) for name, data in extras.metadata
     ]
@@ -63,6 +63,13 @@ def pack(model: Model) -> bytes:
             for name, data in extras.files:  # stored, as the Task Library needs, and without today's date
                 archive.writestr(zipfile.ZipInfo(name), data)
     return content.getvalue()
+
+
+def _bytes(data: np.ndarray, dtype: str) -> bytes:
+    if dtype != "int4":
+        return data.tobytes()
+    nibbles = np.pad(data.ravel().view(np.uint8) & 15, (0, data.size % 2))
+    return (nibbles[::2] | nibbles[1::2] << 4).tobytes()
 
 
 def _tensor(schema: Any, tensor: FileTensor) -> Any:

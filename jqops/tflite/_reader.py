@@ -20,8 +20,8 @@ from .._ops.shape import Reshape, Transpose
 from .._passes.exact import View
 from .._targets import Target
 from ._runtimes import runtime_of
-from ._unpack import check_size
 from .model import ACTIVATIONS, PADDINGS, FileOperator, FileTensor, Model
+from .unpack import check_size
 
 _CODE_TYPES = {"int4": np.int8, "int8": np.int8, "uint8": np.uint8, "int16": np.int16, "int32": np.int32}
 

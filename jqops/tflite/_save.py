@@ -1,29 +1,44 @@
-"""`save`: translate, pack, write."""
+"""`save`: translate, order, pack, write."""
 
 from __future__ import annotations
 
 import itertools
 import os
+import warnings
 
 from .._graph.graph import Graph, parts
 from .._ir.structure import Structure
 from .._util.files import write_atomically
+from ._arena import with_least_arena
 from ._pack import pack
-from ._runtimes import labelled
+from ._runtimes import labelled, runtime_of
 from ._source import Source
-from .model import Model, Signature
+from .model import NOT_FOR_VELA, Model, Signature
 from .translation import translated
 
 _MOST_LISTED = 8
 
 
-def save(graph: Graph, path: str | os.PathLike[str]) -> None:
+def save(
+    graph: Graph, path: str | os.PathLike[str], *, pack_int4: bool | None = None, plan_memory: bool = True
+) -> None:
     """Writes `graph` as an all-integer .tflite file that gives the same codes on the graph's target.
 
     The file has the graph's declared batch size (see `Graph.with_batch_size`), its tensor names, and a
     signature; a loaded graph also keeps its file's metadata. Where TFLite lacks a feature, or one of its builds
     gets it wrong, several operators stand in for one node; nothing falls back to float. If writing fails, an
     older file at `path` stays whole.
+
+    Args:
+        graph: from `capture` or `load`.
+        path: where to write.
+        pack_int4: whether to store weights of 4 bits or fewer two to a byte, in each convolution and dense layer
+            with int8 activations. The reference kernels and ESP-NN then need a byte of arena for each weight of
+            the running layer. By default, only a graph from a packed file is packed. Vela cannot read such a
+            file, so one for "ethos_u" never is.
+        plan_memory: whether to store a place in the arena for each tensor, where that beats Micro's own plan. The
+            interpreter's debugging mode that keeps all tensors takes no such file, and Vela spoils it, so one for
+            "ethos_u" has no plan.
 
     Raises:
         ValueError: naming each node that TFLite cannot compute exactly, and what to change.
@@ -33,10 +48,25 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
             f"tflite.save: expected a jq.Graph and then a path, got a {type(graph).__name__}. Freeze a model with "
             "jq.capture(model, example_input) first."
         )
+    write_atomically(path, pack(described(graph, pack_int4, plan_memory)))
+
+
+def described(graph: Graph, pack_int4: bool | None = None, plan_memory: bool = True) -> Model:
+    """What `save` writes."""
+    if pack_int4 not in (None, True, False):
+        raise TypeError(f"tflite.save: got pack_int4={pack_int4!r}. Expected True, False or None.")
     structure = parts(graph)[0]
     if source := structure.source if isinstance(structure.source, Source) else None:
         source.check(graph)
-    model, refusals = translated(graph, open_batch=source is not None and source.has_open_batch)
+    if runtime_of(graph.target).through_vela:
+        if pack_int4:
+            warnings.warn(
+                f"tflite.save: pack_int4 has no effect for target {graph.target.name!r}. {NOT_FOR_VELA}", stacklevel=3
+            )
+        pack_int4 = plan_memory = False
+    elif pack_int4 is None:
+        pack_int4 = bool(source and source.has_int4)
+    model, refusals = translated(graph, bool(source and source.has_open_batch), pack_int4)
     if refusals:
         operators = {node.name: node.op.name for node in graph.nodes}
         lines = [f"node {name!r} ({operators[name]}): {reason}" for name, reason in refusals.items()]
@@ -49,7 +79,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         description=labelled(model.extras.description, graph.target),
         signatures=model.extras.signatures or (_signature(structure, model),),
     )
-    write_atomically(path, pack(model))
+    return with_least_arena(model, plan_memory)
 
 
 def _signature(structure: Structure, model: Model) -> Signature:

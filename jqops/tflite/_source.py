@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from .._graph.graph import Graph
 from ._runtimes import unlabelled
-from .model import Extras, Model
+from .model import PLAN, Extras, Model
 
-# Metadata that goes by the indices of tensors or operators, which saving changes. Micro then plans the arena itself.
-_BY_INDEX = ("OfflineMemoryAllocation", "COMPRESSION_METADATA", "model_control_dependencies")
+# Metadata that goes by the indices of tensors or operators, which saving changes.
+_BY_INDEX = (PLAN, "COMPRESSION_METADATA", "model_control_dependencies")
 
 
 class _Label(NamedTuple):
@@ -27,6 +27,7 @@ class Source:
     outputs: tuple[_Label, ...]
     # The other tensors that have open axes.
     inner: tuple[_Label, ...]
+    has_int4: bool = False
 
     @staticmethod
     def of(model: Model) -> Source:
@@ -36,7 +37,8 @@ class Source:
             description=unlabelled(model.extras.description)[0],
             metadata=tuple(entry for entry in model.extras.metadata if entry[0] not in _BY_INDEX),
         )
-        return Source(extras, inputs, outputs, tuple(label for label in labels if label.open_axes))
+        inner = tuple(label for label in labels if label.open_axes)
+        return Source(extras, inputs, outputs, inner, model.has_int4)
 
     @property
     def has_open_batch(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ class Builtin(NamedTuple):
     # Versions by the type of the first operand, as TFLite's converter assigns them; other types have version 1.
     int8: int = 2
     int16: int = 1
+    # Its version with 4-bit weights.
+    int4: int = 1
 
 
 def fused(op: Operator) -> dict[str, Any]:
@@ -36,9 +38,13 @@ class Writer:
     # The name of the graph's node that it stands for.
     origin: str
 
-    def __init__(self, structure: Structure, constants: Mapping[int, np.ndarray], open_batch: bool) -> None:
+    def __init__(
+        self, structure: Structure, constants: Mapping[int, np.ndarray], open_batch: bool, packed: Container[str]
+    ) -> None:
         # Whether LiteRT may resize the leading axis.
         self.open_batch = open_batch
+        # The names of the graph's nodes whose kernels are to be stored in 4 bits.
+        self.packed = packed
         self.structure, self.constants = structure, constants
         self.runtime = runtime_of(structure.target)
         self.tensors: list[FileTensor] = []
@@ -77,9 +83,9 @@ class Writer:
         self._unnamed.append(self.tensors[index])
         return index
 
-    def constant(self, role: str, data: Any, qparams: QParams | None = None) -> int:
+    def constant(self, role: str, data: Any, qparams: QParams | None = None, int4: bool = False) -> int:
         data = data if isinstance(data, np.ndarray) else np.asarray(data, np.int32)
-        return self._constant(f"{self.node.name}/{role}", data, qparams)
+        return self._constant(f"{self.node.name}/{role}", data, qparams, int4)
 
     def write(
         self,
@@ -94,6 +100,7 @@ class Writer:
         inputs = self.operands() if inputs is None else inputs
         output = self.result() if output is None else output
         version = max(version, {"int8": builtin.int8, "int16": builtin.int16}.get(self.tensors[inputs[0]].dtype, 1))
+        version = max([version, *(builtin.int4 for x in inputs if self.tensors[x].dtype == "int4")])
         self.operators.append(
             FileOperator(builtin.code, tuple(inputs), (output,), options, self.origin, builtin.options, version)
         )
@@ -128,11 +135,11 @@ class Writer:
             self._indices[index] = self._new(tensor.name, tensor.shape, tensor.dtype, tensor.qparams)
         return self._indices[index]
 
-    def _constant(self, name: str, data: np.ndarray, qparams: QParams | None) -> int:
+    def _constant(self, name: str, data: np.ndarray, qparams: QParams | None, int4: bool = False) -> int:
         """Equal constants are one tensor, so that their scales are stored once too."""
-        if (key := (data.shape, data.dtype, data.tobytes(), qparams)) not in self._indices:
+        if (key := (data.shape, data.dtype, data.tobytes(), qparams, int4)) not in self._indices:
             self._indices[key] = self._new(name, data.shape, data.dtype, qparams)
-            self.tensors[-1].data = data
+            self.tensors[-1].data, self.tensors[-1].dtype = data, "int4" if int4 else data.dtype.name
             self._unnamed.append(self.tensors[-1])
         return self._indices[key]
 

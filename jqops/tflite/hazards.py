@@ -16,8 +16,8 @@ from .._arrays.window import Pair
 from .._targets import DEFAULT_TARGET, get_target
 from ._load import opened
 from ._runtimes import runtime_of, unlabelled
-from ._unpack import BadFile
 from .model import SCHEMA_INT32, FileOperator, Model, Operation
+from .unpack import BadFile
 
 
 class Hazard(NamedTuple):
@@ -93,6 +93,12 @@ def _filled_depthwise(op: _View) -> bool:
     return _vectorized_depthwise(op, 16) and op.kernel.shape[1:3] == (3, 3) and not any(op.pads) and large
 
 
+def _odd_nibbles(op: _View) -> bool:
+    batch, _, _, channels = op.x.shape
+    general = batch > 1 or op.dilation != (1, 1) or op.y.shape[3] != channels
+    return op.kernel.dtype == "int4" and general and channels % 2 == 1 and channels > 1
+
+
 def _scatters(op: _View) -> bool:
     """Whether CMSIS-NN scatters the input into a buffer of rows, and does not turn it into a convolution."""
     return op.int8 and (op.x.shape[3] <= 16 or max(op.strides) > 2)
@@ -153,6 +159,13 @@ TABLE = (
     _PER_TENSOR_32_BIT,
     _Row(
         "FULLY_CONNECTED",
+        lambda op: op.kernel.dtype == "int4" and op.per_channel,
+        "int4 with a scale for each channel",
+        "every build of Micro",
+        f"{_UNPREPARED}, or {_WRONG}",
+    ),
+    _Row(
+        "FULLY_CONNECTED",
         lambda op: op.kernel.dtype == "int8" and np.any(op.kernel.zero_point),
         "a kernel with a zero point",
         _ALL,
@@ -205,6 +218,7 @@ TABLE = (
         "ESP-NN on the ESP32-S3",
         _OVERRUNS,
     ),
+    _Row("DEPTHWISE_CONV_2D", _odd_nibbles, "int4 over an odd number of channels", "CMSIS-NN", _WRONG),
     _Row("DEPTHWISE_CONV_2D", _filled_depthwise, "int8, 3×3, large and strided", "ESP-NN on the ESP32-S3", _OVERRUNS),
     _Row(
         "DEPTHWISE_CONV_2D",

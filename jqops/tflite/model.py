@@ -13,6 +13,8 @@ from .._core.operator import Shape
 ACTIVATIONS = (None, "relu", "relu_n1_to_1", "relu6")
 PADDINGS = ("SAME", "VALID")
 SCHEMA_INT32 = 2
+PLAN = "OfflineMemoryAllocation"
+NOT_FOR_VELA = "Vela 5.2 crashes on packed 4-bit weights, and compresses unpacked ones itself: use pack_int4=False."
 
 
 @dataclasses.dataclass
@@ -28,6 +30,8 @@ class FileTensor:
     data: np.ndarray | None = None
     # Where its shape signature has −1: the axes that LiteRT lets a caller resize.
     open_axes: tuple[int, ...] = ()
+    # Whether an operator keeps its state in it from one call to the next.
+    is_variable: bool = False
 
 
 @dataclasses.dataclass
@@ -74,13 +78,20 @@ class Model:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     extras: Extras = dataclasses.field(default_factory=Extras)
+    # The subgraphs after the first, where they were asked for.
+    others: tuple[Model, ...] = ()
+
+    @property
+    def has_int4(self) -> bool:
+        return any(tensor.dtype == "int4" for tensor in self.tensors)
 
 
 class Operation:
     """An operator with its tensors at hand. An operand that it lacks is None."""
 
     def __init__(self, model: Model, operator: FileOperator) -> None:
-        self.code, self.option, self.y = operator.code, operator.options.get, model.tensors[operator.outputs[0]]
+        self.code, self.option = operator.code, operator.options.get
+        self.y: Any = model.tensors[operator.outputs[0]] if operator.outputs else None
         self.inputs: list[Any] = [model.tensors[index] if index >= 0 else None for index in operator.inputs]
         operands = [self.inputs[2], self.inputs[1], *self.inputs[3:]] if self.code == "TRANSPOSE_CONV" else self.inputs
         operands = [*operands, None, None, None]

@@ -11,6 +11,7 @@ from .._core.operator import Operator
 from .._graph.graph import Graph, parts
 from .._ir.ir import Node
 from .._ops.joining import Concatenate
+from .._ops.linear import Linear
 from .._ops.shape import Movement
 from .._passes.exact import Inexpressible
 from .._passes.stand_ins import with_stand_ins
@@ -27,15 +28,21 @@ class Translation(NamedTuple):
     refusals: dict[str, str]
 
 
-def translated(graph: Graph, open_batch: bool = False) -> Translation:
+def translated(graph: Graph, open_batch: bool = False, pack_int4: bool = False) -> Translation:
     """Rewrites the graph with nodes that TFLite has, then writes each as an operator."""
-    structure, constants, origins, refusals = with_stand_ins(*parts(graph), Forms(graph.target), _check, _rule)
-    writer = Writer(structure, constants, open_batch)
+    packed = {node.name for node in graph.nodes if pack_int4 and _has_4_bit_kernel(graph, node)}
+    structure, constants, origins, refusals = with_stand_ins(*parts(graph), Forms(graph.target, packed), _check, _rule)
+    writer = Writer(structure, constants, open_batch, packed)
     for node in structure.nodes:
         if node.output not in refusals and (write := SAVE[type(node.op)][1]):
             writer.node, writer.origin = node, origins[node.output]
             write(writer, node.op)
     return Translation(writer.model(), {origins[y]: reason for y, reason in refusals.items()})
+
+
+def _has_4_bit_kernel(graph: Graph, node: Node) -> bool:
+    is_linear = isinstance(node.op.innermost, Linear) and node.inputs[1] in parts(graph)[1]
+    return is_linear and getattr(graph.tensors[node.inputs[1]].qparams, "bits", 8) <= 4
 
 
 def _rule(forms: Forms, op: Operator, inputs: Sequence[int], out: Any) -> int:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -37,8 +38,12 @@ def test_inspect(file, capsys):
     assert (conv["shape"], conv["scale"], conv["zero_point"], report["macs"]) == ([1, 4, 4, 3], 4.0, 1, 48 * 18)
     assert vela.cpu_operators(file.content) == ["LOG_SOFTMAX"]
     assert (conv["placement"], last["placement"]) == ("npu", "cpu")
-    assert main(["inspect", "m.tflite"]) == 0
+    needs = report["footprint"]
+    assert (needs["flash"], needs["builtins"]) == (len(file.content), ["CONV_2D", "LOG_SOFTMAX"])
+    assert (needs["peak"]["builtin"], needs["peak"]["memory"]) == ("LOG_SOFTMAX", 96)
+    assert main(["inspect", "m.tflite", "--plot", "memory.svg"]) == 0
     text = capsys.readouterr().out
+    assert f"{needs['arena']:,}" in text and "<svg" in Path("memory.svg").read_text()
     assert last["reason"] in text and "864" in text and "\x1b" not in text
 
 

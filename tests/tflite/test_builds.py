@@ -6,6 +6,7 @@ that are written here without jqops.
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 
 import jqops as jq
 from jqops import ethos_u, tflite
@@ -206,6 +207,11 @@ def linear_file(code, x, weights, y, dtype="int8", scale=0.1, zero_point=0, bias
     return file
 
 
+def in_4_bits(file):
+    file.graph.tensors[1].type = schema.TensorType.INT4
+    return file
+
+
 def plain_file(code, *shapes, types=("int8", "int8")):
     file = File()
     inputs = [file.input(shape, dtype, 0.1) for shape, dtype in zip(shapes[:-1], types)]
@@ -218,6 +224,7 @@ DENSE, TALL, BOTH = ("FULLY_CONNECTED", (1, 3), (2, 3), (1, 2)), (2, 2, 2, 2, 2)
 UNSAFE = [
     linear_file(*DENSE, "int16", scale=[0.1, 0.2]),
     linear_file(*DENSE, "int16", bias="int32"),
+    in_4_bits(linear_file(*DENSE, scale=[0.1, 0.2])),
     linear_file(*DENSE, zero_point=1),
     linear_file("FULLY_CONNECTED", (3,), (2, 3), (2,)),
     linear_file("FULLY_CONNECTED", (1, 2, 4), (2, 4), (1, 2, 2)),
@@ -230,6 +237,7 @@ UNSAFE = [
     linear_file("CONV_2D", (1, 1, 1, 600), (1, 1, 1, 600), (1, 1, 1, 1), "int16"),
     linear_file("CONV_2D", (1, 8, 8, 4), (1, 5, 5, 4), (1, 4, 4, 1), **BOTH),
     linear_file("DEPTHWISE_CONV_2D", (1, 7, 8, 16), (1, 3, 3, 16), (1, 4, 4, 16), **BOTH),
+    in_4_bits(linear_file("DEPTHWISE_CONV_2D", (1, 2, 2, 3), (1, 1, 1, 6), (1, 2, 2, 6))),
     linear_file("DEPTHWISE_CONV_2D", (1, 56, 56, 16), (1, 3, 3, 16), (1, 28, 28, 16), **BOTH),
     linear_file("DEPTHWISE_CONV_2D", (1, 56, 56, 8), (1, 5, 5, 8), (1, 56, 56, 8)),
     linear_file("DEPTHWISE_CONV_2D", (1, 2**15, 1, 2), (1, 1, 1, 2), (1, 2**15, 1, 2)),

@@ -162,13 +162,15 @@ def write_convolution(writer: Writer, op: Conv) -> None:
     x, (rows, columns) = writer.x, op.window.dilation
     options = fused(op) | window_options(op.window, x.shape) | {"dilationHFactor": rows, "dilationWFactor": columns}
     if is_depthwise(op, x.shape[3], x.dtype):
-        inputs = [writer.operand(0), write_kernel(writer, (2, 0, 1, 3)), write_bias(writer, op)]
-        builtin = Builtin("DEPTHWISE_CONV_2D", "DepthwiseConv2D", int8=3, int16=5)
+        # CMSIS-NN's general 4-bit kernel loses track of the nibbles in an odd number of channels.
         multiplier = writer.y.shape[3] // op.groups
+        takes_int4 = op.groups % 2 == 0 or multiplier == rows == columns == x.shape[0] == 1
+        inputs = [writer.operand(0), write_kernel(writer, (2, 0, 1, 3), takes_int4=takes_int4), write_bias(writer, op)]
+        builtin = Builtin("DEPTHWISE_CONV_2D", "DepthwiseConv2D", int8=3, int16=5, int4=7)
         writer.write(builtin, inputs, version=1 + (rows * columns > 1), depthMultiplier=multiplier, **options)
     else:
-        inputs = [writer.operand(0), write_kernel(writer, (3, 0, 1, 2)), write_bias(writer, op)]
-        builtin, narrow = Builtin("CONV_2D", "Conv2D", int8=3, int16=4), bias_type(writer, op)
+        inputs = [writer.operand(0), write_kernel(writer, (3, 0, 1, 2), takes_int4=True), write_bias(writer, op)]
+        builtin, narrow = Builtin("CONV_2D", "Conv2D", int8=3, int16=4, int4=7), bias_type(writer, op)
         writer.write(builtin, inputs, version=8 if narrow else 1, quantizedBiasType=narrow, **options)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..._core.operator import normalize_axes
 from .._reader import Reader, Tabulated, has_scale
-from .._unpack import check_size
 from .._writer import Builtin
+from ..unpack import check_size
 
 CAST = Builtin("CAST", int8=3)
 _INTEGER_TYPES = ("int8", "uint8", "int16", "int32", "int64")

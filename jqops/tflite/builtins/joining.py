@@ -13,8 +13,8 @@ from ..._ops.slicing import one_axis
 from ..._passes.exact import UINT8, Inexpressible
 from .._forms import Forms
 from .._reader import Reader, has_scale, per_tensor
-from .._unpack import check_size
 from .._writer import Builtin, Writer
+from ..unpack import check_size
 from .family import Family
 from .shapes import expanded
 from .slicing import sliced

@@ -61,6 +61,8 @@ def _dense(forms: Forms, op: Dense, x: int, weights: Sequence[int], out: QParams
     rows, channels, per_channel = math.prod(batch), forms.shape(kernel)[1], forms.scale(kernel).size > 1
     # In int16, CMSIS-NN and ESP-NN take only one scale and a 64-bit bias.
     unsafe = out.dtype == INT16 and (per_channel or op.accumulator_bits == 32)
+    # In 4 bits, they and the reference take only one scale.
+    unsafe |= out.dtype == INT8 and per_channel and forms.name in forms.packed
     deep = out.dtype == INT8 and depth >= 2**16 and forms.data(kernel) is not None
     as_conv = _rescales_as_convolution(forms.target, per_channel)
     conv = Conv(window=Window((1, 1)), activation=op.activation, accumulator_bits=op.accumulator_bits)
@@ -110,9 +112,13 @@ def rewrite_batch_matmul(forms: Forms, op: BatchMatmul, inputs: Sequence[int], o
 
 
 def write_dense(writer: Writer, op: Dense) -> None:
-    inputs = [writer.operand(0), write_kernel(writer, (1, 0)), write_bias(writer, op)]
+    takes_int4 = writer.runtime.per_channel_int4 or np.size(getattr(writer.declared(1).qparams, "scale", 1)) == 1
+    inputs = [writer.operand(0), write_kernel(writer, (1, 0), takes_int4=takes_int4), write_bias(writer, op)]
     narrow, keeps = bias_type(writer, op), len(writer.x.shape) != 2
-    builtin, version = Builtin("FULLY_CONNECTED", "FullyConnected", int8=4, int16=7), 11 if narrow else 5 * keeps
+    builtin, version = (
+        Builtin("FULLY_CONNECTED", "FullyConnected", int8=4, int16=7, int4=10),
+        11 if narrow else 5 * keeps,
+    )
     writer.write(builtin, inputs, version=version, keepNumDims=keeps, quantizedBiasType=narrow, **fused(op))
 
 

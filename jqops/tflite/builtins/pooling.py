@@ -15,8 +15,8 @@ from ..._ops.pool import AVERAGE_FRACTION_BITS, AvgPool, MaxPool, Pool
 from ..._passes.exact import INT16, UINT8, Inexpressible
 from .._forms import Forms, fusable
 from .._reader import Reader
-from .._unpack import check_size
 from .._writer import Builtin, Writer, fused
+from ..unpack import check_size
 from .family import Family
 from .windows import named_padding, read_window, tiled, window_options
 

@@ -16,8 +16,8 @@ from ..._ops.shape import Transpose
 from ..._passes.exact import INT8, INT16, UINT8, Inexpressible
 from .._forms import Forms
 from .._reader import Reader
-from .._unpack import check_size
 from .._writer import Builtin, Writer
+from ..unpack import check_size
 from .family import Family
 from .joining import padded, read_widths
 from .shapes import with_shape

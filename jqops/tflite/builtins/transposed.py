@@ -17,9 +17,9 @@ from ..._ops.slicing import StridedSlice
 from ..._passes.exact import INT8, INT16
 from .._forms import Forms
 from .._reader import Reader
-from .._unpack import check_size
 from .._writer import Builtin, Writer
 from ..model import PADDINGS
+from ..unpack import check_size
 from .convolution import convolved
 from .family import Family
 from .weights import read_kernel, read_linear, rewrite_linear, with_codes, write_bias, write_kernel

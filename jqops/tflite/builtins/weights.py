@@ -183,7 +183,7 @@ def check_rescale(forms: Forms, bits: int, bound: np.ndarray | float, ratio: np.
         forms.check_no_wrap(bound, ratio)
 
 
-def write_kernel(writer: Writer, axes: tuple[int, ...], flipped: bool = False) -> int:
+def write_kernel(writer: Writer, axes: tuple[int, ...], flipped: bool = False, takes_int4: bool = False) -> int:
     """The second operand, with its axes in the file's order."""
     tensor, data = writer.declared(1), writer.data(1)
     qparams: Any = tensor.qparams
@@ -191,7 +191,11 @@ def write_kernel(writer: Writer, axes: tuple[int, ...], flipped: bool = False) -
         moved = writer.helper("kernel", [tensor.shape[axis] for axis in axes], tensor.dtype, qparams)
         return writer.write(TRANSPOSE, [writer.operand(1), writer.constant("axes", axes)], moved)
     data = (data[::-1, ::-1] if flipped else data).transpose(axes)
-    return writer.constant("kernel", data, qparams.replace(axis=axes.index(data.ndim - 1)))
+    # Without its zero point, a kernel may have outgrown its bits.
+    int4 = (
+        takes_int4 and writer.origin in writer.packed and writer.x.dtype == INT8 and -8 <= data.min() <= data.max() < 8
+    )
+    return writer.constant("kernel", data, qparams.replace(axis=axes.index(data.ndim - 1)), int4)
 
 
 def write_bias(writer: Writer, op: Linear) -> int:

@@ -9,8 +9,8 @@ from ..._arrays.window import Window
 from ..._passes.exact import Inexpressible
 from .._forms import Forms
 from .._reader import Reader
-from .._unpack import check_size
 from ..model import PADDINGS
+from ..unpack import check_size
 
 # CMSIS-NN and ESP-NN count rows and columns in 16 bits, some kernels with a sign.
 LONGEST_AXIS = 2**15 - 1

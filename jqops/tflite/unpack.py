@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
+import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,8 +30,22 @@ class BadFile(ValueError):
     """A fault in a file that has been recognized."""
 
 
-def unpack(content: bytes, signature: str | None = None) -> Model:
-    """The subgraph of a signature, or else the first."""
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[bytes]:
+    """A file's bytes. The faults that are found in them inside the block are raised with its path."""
+    with open(os.fspath(path), "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        content = file.read(size or 2**26) if size <= MAX_FILE_BYTES else None  # a pipe has no size
+    try:
+        if content is None:
+            raise BadFile(f"the file is too large: {size} bytes, past the size limit of 1 GiB.")
+        yield content
+    except BadFile as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def unpack(content: bytes, signature: str | None = None, whole: bool = False) -> Model:
+    """The subgraph of a signature, or else the first. If `whole`, the others come with it."""
     if not content:
         raise BadFile("the file is empty. Copy or download it again.")
     if content.startswith(b"version https://git-lfs"):
@@ -42,7 +58,7 @@ def unpack(content: bytes, signature: str | None = None) -> Model:
         )
     schema = import_schema()
     try:
-        return _Unpacker(schema, content).model(signature)
+        return _Unpacker(schema, content).model(signature, whole)
     except BadFile:
         raise
     except (struct.error, ValueError, TypeError, IndexError, OverflowError) as error:
@@ -73,7 +89,7 @@ class _Unpacker:
         self.allowance = 4 * len(content) + 2**20
         self.elements = 0
 
-    def model(self, key: str | None) -> Model:
+    def model(self, key: str | None, whole: bool) -> Model:
         root = self.root
         if root.Version() != 3:
             raise BadFile(f"the file is corrupt, or its schema version is {root.Version()}. Expected 3.")
@@ -86,7 +102,22 @@ class _Unpacker:
         if key is not None and key not in (keys := [name for name, _ in signatures]):
             raise BadFile(f"it has no signature {key!r}. Choose one of {keys[:16]}, or leave `signature` out.")
         chosen = 0 if key is None else dict(signatures)[key].SubgraphIndex()
-        graph = _pick(self.tables(root, "Subgraphs"), chosen, "a signature", "subgraph")
+        graphs = self.tables(root, "Subgraphs")
+        model = self.subgraph(_pick(graphs, chosen, "a signature", "subgraph"), codes, buffers)
+        model.others = tuple(self.subgraph(graph, codes, buffers) for graph in graphs[1:] if whole)
+        own, others = [], []
+        for name, table in signatures:
+            if table.SubgraphIndex() == chosen and (found := self.signature(name, table, model.inputs, model.outputs)):
+                own.append(found)
+            elif key is None:
+                others.append(name)
+        metadata = tuple(self.metadata(table, buffers) for table in self.tables(root, "Metadata"))
+        # It describes the first subgraph's inputs and outputs.
+        metadata = tuple(entry for entry in metadata if not (chosen and entry[0] == "TFLITE_METADATA"))
+        model.extras = Extras(description, tuple(own), metadata, self.files(), tuple(others))
+        return model
+
+    def subgraph(self, graph: Any, codes: list[str], buffers: list[np.ndarray | None]) -> Model:
         tensors = [self.tensor(at, table, buffers) for at, table in enumerate(self.tables(graph, "Tensors"))]
         operators = []
         for at, table in enumerate(self.tables(graph, "Operators")):
@@ -97,17 +128,7 @@ class _Unpacker:
             operators.append(FileOperator(code, inputs, outputs, self.options(table)))
         inputs = self.indices(graph.InputsAsNumpy(), len(tensors), "the list of inputs")
         outputs = self.indices(graph.OutputsAsNumpy(), len(tensors), "the list of outputs")
-        own, others = [], []
-        for name, table in signatures:
-            if table.SubgraphIndex() == chosen and (found := self.signature(name, table, inputs, outputs)):
-                own.append(found)
-            elif key is None:
-                others.append(name)
-        metadata = tuple(self.metadata(table, buffers) for table in self.tables(root, "Metadata"))
-        # It describes the first subgraph's inputs and outputs.
-        metadata = tuple(entry for entry in metadata if not (chosen and entry[0] == "TFLITE_METADATA"))
-        extras = Extras(description, tuple(own), metadata, self.files(), tuple(others))
-        return Model(tensors, operators, inputs, outputs, extras)
+        return Model(tensors, operators, inputs, outputs)
 
     def tables(self, parent: Any, field: str) -> list[Any]:
         if (count := getattr(parent, f"{field}Length")()) > MAX_TABLE_ENTRIES:
@@ -115,6 +136,7 @@ class _Unpacker:
                 f"the file is corrupt or too large: it declares {count} {field.lower()}, past the limit of "
                 f"{MAX_TABLE_ENTRIES}."
             )
+        self.spend(4 * count)
         return [getattr(parent, field)(at) for at in range(count)]
 
     def spend(self, size: int) -> None:
@@ -156,7 +178,7 @@ class _Unpacker:
         if len(shape) > MAX_RANK:
             raise BadFile(f"{who} has {len(shape)} axes, past the limit of {MAX_RANK}.")
         dtype = self.type_names.get(table.Type(), f"type {table.Type()}").lower()
-        tensor = FileTensor(name, tuple(shape.tolist()), dtype)
+        tensor = FileTensor(name, tuple(shape.tolist()), dtype, is_variable=table.IsVariable())
         if len(signature := self.vector(table.ShapeSignatureAsNumpy())) == len(shape):
             tensor.open_axes = tuple(np.flatnonzero(signature < 0).tolist())
         self.elements += check_size(who, tensor.shape)

@@ -1,0 +1,1 @@
+"""The C and C++ sources that put a .tflite file into a TFLite Micro project."""
