@@ -30,8 +30,12 @@ BACKENDS: dict[str, Backend] = {}
 @dataclasses.dataclass(frozen=True, eq=False)
 class Backend:
     name: str
-    # Where its rules are taken; elsewhere the reference runs. With None it runs only by name, and then runs or raises.
-    suits: Callable[[Platform], bool] | None
+    # Where its rules are taken by default.
+    suits: Callable[[Platform], bool]
+    # Computes, when the back end is named, an operator that it has no rule for. Without it, that is an error.
+    otherwise: Rule | None = None
+    # Whether its rules only tune the reference for some platforms, so that naming it elsewhere gives the reference.
+    tunes: bool = False
     rules: dict[tuple[str, type], Rule] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -54,8 +58,8 @@ class Backend:
 def compute(op: Operator, context: Context, *operands: Operand) -> Codes:
     """`op.integer`, by the back end that the context names, or else by the first that suits the platform."""
     name: Any = "pallas" if wants_pallas(context.implementation) else context.implementation
-    if name is not None and BACKENDS[name].suits is None and not isinstance(op, Wrapper):
-        if (rule := BACKENDS[name].rule("integer", op)) is None:
+    if name is not None and not BACKENDS[name].tunes and not isinstance(op, Wrapper):
+        if (rule := BACKENDS[name].rule("integer", op) or BACKENDS[name].otherwise) is None:
             raise op.error(f"implementation {name!r} has no kernel for this operator. Drop implementation=.")
         return rule(op, context, *operands)
     if not (rules := _rules("integer", op, name)):
@@ -90,7 +94,7 @@ def result_shape(op: Operator, *operands: Operand) -> Shape:
 
 def _rules(method: str, op: Operator, name: str | None) -> list[tuple[Callable[[Platform], bool], Rule]]:
     allowed = (backend for backend in BACKENDS.values() if name in (None, backend.name))
-    return [(each.suits, rule) for each in allowed if each.suits and (rule := each.rule(method, op))]
+    return [(each.suits, rule) for each in allowed if (rule := each.rule(method, op))]
 
 
 def _first(rules: list[tuple[Callable[[Platform], bool], Rule]], platform: Platform, reference: Rule) -> Rule:

@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from .._arithmetic.staging import is_traced
-from .._backends.xla import latency
 from .._core.operator import Operand
 from .._ir.interpreter import as_operand_of
 from .._ir.ir import Builder, Node, Tensor
@@ -19,12 +18,10 @@ from .._passes import batch
 from .._passes.retarget import retargeted
 from .._passes.tidy import tidied
 from .._targets import Target, TargetLike, get_target
-from .._util.deferred import Platform
 from . import run
 from .export import exported
 
 Program: TypeAlias = Callable[[Sequence[Operand]], list[Any]]
-Compiler: TypeAlias = Callable[[Program], Program]
 
 
 @jax.tree_util.register_pytree_node_class
@@ -48,7 +45,7 @@ class Graph:
     def __init__(self, structure: Structure, constants: Mapping[int, Any]) -> None:
         self._structure = structure
         self._constants = dict(sorted(constants.items()))
-        self._programs: dict[tuple[run.Request, Compiler], Program] = {}
+        self._programs: dict[run.Request, Program] = {}
         # The programs again, by the types of inputs that they take as they are.
         self._unchecked: dict[Hashable, Program] = {}
 
@@ -131,22 +128,18 @@ class Graph:
         if is_traced(self._constants):
             return run.evaluate(structure, self._constants, operands, request)
         if request.differentiable:
-            return self._program(request, jax.jit)(operands)
-        jit: Compiler = jax.jit
-        if latency.is_only_device_a_cpu():
-            request = request._replace(platform=Platform(cpu=True))
-            jit = latency.jit_small if latency.is_small(structure, operands) else latency.jit_for_cpu
-        program = latency.outside_traces(self._program(request, jit))
+            return self._program(request)(operands)
+        program = run.outside_traces(self._program(request))
         if all(map(run.needs_no_check, self.inputs, inputs)):
             self._unchecked[key] = program
         return program(operands)
 
-    def _program(self, request: run.Request, jit: Compiler) -> Program:
-        if (request, jit) not in self._programs:
+    def _program(self, request: run.Request) -> Program:
+        if request not in self._programs:
             constants = {index: np.asarray(data) for index, data in self._constants.items()}
             function = functools.partial(run.evaluate, self._structure, constants, request=request)
-            self._programs[request, jit] = jit(function)
-        return self._programs[request, jit]
+            self._programs[request] = jax.jit(function)
+        return self._programs[request]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graph, (self._structure, self._constants)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from .._arithmetic.staging import always, is_traced, known_zero
 from .._arrays.qarray import QArray, assemble, carrier_of
 from .._arrays.qparams import QParams
 from .._arrays.sharding import automatically_sharded
-from .._backends.xla import slices
+from .._backends.native import run_structure
 from .._core.operator import Operand, as_operand
 from .._ir.interpreter import data_of
 from .._ir.ir import Tensor, naming
@@ -22,7 +23,6 @@ from .._ir.structure import Structure
 from .._ops.quantization import quantize, requantize
 from .._passes import batch
 from .._passes.padding import with_padding_folded
-from .._util.deferred import Platform
 
 
 class Request(NamedTuple):
@@ -30,8 +30,6 @@ class Request(NamedTuple):
 
     wanted: tuple[int, ...]
     differentiable: bool
-    # None until the program is lowered.
-    platform: Platform | None = None
 
 
 def checked_inputs(structure: Structure, inputs: Sequence[Any]) -> list[Operand]:
@@ -66,6 +64,20 @@ def needs_no_check(tensor: Tensor, x: Any) -> bool:
     return x.dtype == np.float32 or (x.dtype == tensor.dtype and every_code)
 
 
+def outside_traces(program: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`program`, run at once on concrete inputs even while a function is being traced."""
+    with jax.core.eval_context():
+        untraced = get_opaque_trace_state()
+
+    def call(inputs: Any) -> Any:
+        if get_opaque_trace_state() == untraced:  # a quarter of the context's cost
+            return program(inputs)
+        with jax.core.eval_context():
+            return program(inputs)
+
+    return call
+
+
 def evaluate(
     structure: Structure, constants: Mapping[int, Any], inputs: Sequence[Operand], request: Request
 ) -> list[Any]:
@@ -87,10 +99,7 @@ def _evaluate(
         for index, x in zip(structure.inputs, inputs):
             values[index] = entering(structure, structure.tensors[index], x, request.differentiable)
         size = next((values[index].shape[0] for index in batch.batched_inputs(folded) if values[index].ndim), None)
-        stages = slices.stages(folded, size) if isinstance(size, int) else None
-        for stage in stages or [slices.Stage(folded.nodes)]:
-            values = slices.run_stage(folded, stage, values, request.platform)
-        return [values[index] for index in request.wanted]
+        return run_structure(folded, values, size)
 
     return [*map(data_of, at_any_batch_size(structure, run, inputs))]
 

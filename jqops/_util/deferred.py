@@ -17,6 +17,8 @@ class Platform(NamedTuple):
 
     cpu: bool = False
     devices: int = 1
+    # Whether the program will leave this process, through `jax.export`.
+    exported: bool = False
 
     @property
     def is_one_cpu(self) -> bool:
@@ -81,7 +83,8 @@ def lower_by(primitive: Primitive, function: Callable[..., Any], *, cpu: bool = 
 
     def rule(context: Any, *values: Any, **params: Any) -> Any:
         axes = context.module_context.axis_context
-        platform = Platform(cpu, axes.num_devices if isinstance(axes, mlir.ShardingContext) else axes.mesh.size)
+        devices = axes.num_devices if isinstance(axes, mlir.ShardingContext) else axes.mesh.size
+        platform = Platform(cpu, devices, context.module_context.lowering_parameters.for_export)
         traced = functools.partial(function, platform, **params)
         return mlir.lower_fun(traced, primitive.multiple_results)(context, *values)
 

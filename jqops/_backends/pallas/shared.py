@@ -7,7 +7,7 @@ import jax
 from ..._core.backend import Backend
 from ..._core.operator import Codes, Operator, Shape
 
-PALLAS = Backend("pallas", suits=None)
+PALLAS = Backend("pallas", suits=lambda _: False)
 
 
 def require_fixed_sizes(op: Operator, *shapes: Shape) -> None:

@@ -13,7 +13,7 @@ from ..._arithmetic.staging import Value, array_module, is_traced, materialize
 from ..._arrays.window import Window
 from ..._core.backend import Backend
 
-XLA = Backend("xla", suits=lambda platform: platform.is_one_cpu)
+XLA = Backend("xla", suits=lambda platform: platform.is_one_cpu, tunes=True)
 
 # With at most this many channels, loops run over whole image rows instead.
 FEW_CHANNELS = 8

@@ -1,0 +1,111 @@
+"""The JAX primitive that runs a native program."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from . import machine, runtime
+from .fusion import Fusion
+from .machine import InstructionSet
+from .memory import ALIGNMENT
+from .program import Program
+from .threads import MOST_THREADS
+from .tracing import Data, Operation
+
+# The instructions that make one more thread worth waking.
+_WORK_FOR_A_THREAD = 30_000
+# How many microseconds an idle helper stays awake: during a call, and after a graph's, for the next one.
+_PATIENCE, _LINGER = 300, 150
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """A program for `in_slice` examples, run over `examples`. They lead each result, and each operand in `sliced`."""
+
+    program: Program
+    results: tuple[jax.ShapeDtypeStruct, ...]
+    sliced: tuple[bool, ...]
+    examples: int = 1
+    in_slice: int = 1
+    lingers: bool = False
+
+
+def run(
+    instructions: InstructionSet,
+    operations: Sequence[Operation],
+    inputs: dict[Data, Any],
+    results: Sequence[Data],
+    examples: int = 1,
+    in_slice: int = 1,
+    lingers: bool = False,
+) -> list[jax.Array]:
+    """The results of operations that were traced on a slice of the inputs."""
+    fusion = Fusion(instructions, operations, [*inputs], results)
+    parameters = [*fusion.parameters.values()]
+    views = [*fusion.inputs, *(view for _, view in parameters), *fusion.results]
+    program = Program(instructions, fusion.kernels, [view.buffer for view in views])
+    shapes = [x.shape if examples == in_slice else (x.shape[0] // in_slice * examples, *x.shape[1:]) for x in results]
+    types = tuple(jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, results))
+    counts = (1, 1) if examples == in_slice else (examples, in_slice)
+    call = Call(program, types, (True,) * len(inputs) + (False,) * len(parameters), *counts, lingers)
+    return native_p.bind(*inputs.values(), *(x for x, _ in parameters), call=call)
+
+
+def _lower(context: Any, *values: Any, call: Call) -> Any:
+    module = context.module_context
+    if module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",):
+        raise ValueError(
+            "implementation 'native' runs on this process's CPU, so it can be neither exported nor lowered for "
+            f"{', '.join(module.platforms)}. Drop implementation=, or use graph.with_implementation(None)."
+        )
+    if obstacle := runtime.obstacle():
+        raise ValueError(f"implementation 'native' cannot run: {obstacle}. Upgrade jqops, or drop implementation=.")
+    module.add_keepalive(runtime.load(program := call.program))
+    slices = -(-call.examples // call.in_slice)
+    threads = max(min(machine.cores(), MOST_THREADS, slices * program.work // _WORK_FOR_A_THREAD), 1)
+    apart = slices if slices >= 4 * threads else slices - slices % threads
+    scratch = jax.core.ShapedArray((program.scratch_bytes * (threads if apart else 1) + ALIGNMENT,), np.uint8)
+    arrays = zip((*context.avals_in, *context.avals_out), (*call.sliced, *[True] * len(call.results)))
+    strides = [x.size * x.dtype.itemsize // call.examples if sliced else 0 for x, sliced in arrays]
+    waits = _PATIENCE, _LINGER * call.lingers
+    settings = np.array([program.key, call.examples, call.in_slice, apart, threads, *waits, *strides, 0], np.int64)
+    rule = jax.ffi.ffi_lowering(runtime.TARGET)
+    return rule(context.replace(avals_out=[*context.avals_out, scratch]), *values, settings=settings)[:-1]
+
+
+def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+    mapped = tuple(axis is not None for axis in axes)
+    if not any(mapped):
+        return native_p.bind(*operands, call=call), [None] * len(call.results)
+    operands = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes)]
+    size = len(operands[mapped.index(True)])
+    types = tuple(x.update(shape=(size, *x.shape)) for x in call.results)
+    if size == 0:
+        results = [jnp.zeros(x.shape, x.dtype) for x in types]
+    elif call.examples == 1 or mapped == call.sliced:  # then these are only more examples
+        more = dataclasses.replace(call, results=types, sliced=mapped, examples=size * call.examples)
+        results = native_p.bind(*operands, call=more)
+    else:
+
+        def one(rows: list[Any]) -> list[jax.Array]:
+            return native_p.bind(*(x if row is None else row for x, row in zip(operands, rows)), call=call)
+
+        results = jax.lax.map(one, [x if counts else None for x, counts in zip(operands, mapped)])
+    return results, [0] * len(types)
+
+
+native_p = Primitive("jqops_native")
+native_p.multiple_results = True
+native_p.def_impl(jax.disable_jit(False)(lambda *x, call: jax.jit(functools.partial(native_p.bind, call=call))(*x)))
+native_p.def_abstract_eval(lambda *_, call: [jax.core.ShapedArray(x.shape, x.dtype) for x in call.results])
+batching.fancy_primitive_batchers[native_p] = _batch
+mlir.register_lowering(native_p, _lower)

@@ -1,0 +1,194 @@
+"""What to compute at each place of an array, with the simplifications that known bounds allow."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .memory import View
+
+INT16, INT32 = np.dtype(np.int16), np.dtype(np.int32)
+_MONOTONIC: dict[str, Callable[[Any, Any], Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": min,
+    "max": max,
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Expression:
+    """An elementwise JAX primitive of its operands, or one of these, with a `detail`:
+
+    * "scalar": a NumPy scalar;
+    * "load": a view of the whole array's shape;
+    * "take": a table, which the operand indexes;
+    * "sums": the sums of products that the kernel has in its registers.
+    """
+
+    name: str
+    dtype: np.dtype
+    operands: tuple[Expression, ...] = dataclasses.field(default=(), repr=False)
+    detail: Any = None
+    # For integers, narrower bounds than the type's.
+    known: tuple[int, int] | None = None
+
+    @property
+    def bounds(self) -> tuple[Any, Any]:
+        return self.known or limits(self.dtype)
+
+    @functools.cached_property
+    def depth(self) -> int:
+        return 1 + max((x.depth for x in self.operands), default=-1)
+
+    @functools.cached_property
+    def sums(self) -> Expression | None:
+        return self if self.name == "sums" else next((x.sums for x in self.operands if x.sums), None)
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether computing it again costs less than storing it."""
+        return self.depth <= 2 and not self.sums and all(x.name != "take" for x in parts([self]))
+
+    @property
+    def constant(self) -> np.ndarray | None:
+        if self.name == "load" and self.detail.buffer.data is not None:
+            return self.detail.distinct()
+        return np.asarray(self.detail) if self.name == "scalar" else None
+
+    def fits(self, dtype: np.dtype) -> bool:
+        (low, high), (least, most) = self.bounds, limits(dtype)
+        return self.dtype.kind in "iu" and dtype.kind in "iu" and least <= low and high <= most
+
+
+@functools.cache
+def limits(dtype: np.dtype) -> tuple[Any, Any]:
+    return (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) if dtype.kind in "iu" else (-math.inf, math.inf)
+
+
+def parts(roots: Iterable[Expression]) -> list[Expression]:
+    """Every expression under `roots`, once, after its operands."""
+    seen: dict[Expression, None] = {}
+
+    def visit(x: Expression) -> None:
+        if x not in seen:
+            for operand in x.operands:
+                visit(operand)
+            seen[x] = None
+
+    for root in roots:
+        visit(root)
+    return [*seen]
+
+
+def views(roots: Iterable[Expression]) -> list[View]:
+    return [x.detail for x in parts(roots) if x.name == "load"]
+
+
+def with_leaves(root: Expression, change: Callable[[Expression], Expression]) -> Expression:
+    new: dict[Expression, Expression] = {}
+    for x in parts([root]):
+        new[x] = dataclasses.replace(x, operands=tuple(map(new.__getitem__, x.operands))) if x.operands else change(x)
+    return new[root]
+
+
+def with_views(root: Expression, change: Callable[[View], Any]) -> Expression:
+    return with_leaves(root, lambda x: dataclasses.replace(x, detail=change(x.detail)) if x.name == "load" else x)
+
+
+def load(view: View, known: tuple[int, int] | None = None) -> Expression:
+    return Expression("load", view.dtype, detail=view, known=known)
+
+
+def scalar(value: Any, dtype: np.dtype) -> Expression:
+    return Expression("scalar", dtype, detail=dtype.type(value), known=(int(value),) * 2 if dtype.kind in "iu" else None)
+
+
+def constant(array: np.ndarray) -> Expression:
+    view = View.of(array)
+    values = view.distinct()
+    if array.dtype.kind not in "iu":
+        return scalar(values.item(), array.dtype) if values.size == 1 else load(view)
+    low, high = int(values.min()), int(values.max())
+    return scalar(low, array.dtype) if low == high else load(view, (low, high))
+
+
+def converted(x: Expression, dtype: np.dtype) -> Expression:
+    while x.name == "convert_element_type" and x.operands[0].fits(x.dtype):
+        x = x.operands[0]
+    if x.dtype == dtype:
+        return x
+    return Expression("convert_element_type", dtype, (x,), known=x.bounds if x.fits(dtype) else None)
+
+
+def applied(name: str, dtype: np.dtype, *operands: Expression, detail: Any = None) -> Expression:
+    if name == "convert_element_type":
+        return converted(operands[0], dtype)
+    if dtype.kind not in "iu" or len(operands) != 2:
+        return Expression(name, dtype, operands, detail)
+    a, b = operands[::-1] if name in ("add", "min", "max") and operands[0].constant is not None else operands
+    if name in ("add", "sub") and b.constant is not None:
+        return _plus_constant(a, b, np.add if name == "add" else np.subtract)
+    if (name == "min" and a.bounds[1] <= b.bounds[0]) or (name == "max" and a.bounds[0] >= b.bounds[1]):
+        return a
+    return _bounded(name, a, b)
+
+
+def _bounded(name: str, a: Expression, b: Expression) -> Expression:
+    function = _MONOTONIC.get(name)
+    if name == "shift_right_arithmetic" and a.dtype.kind == "i" and b.bounds[0] >= 0:
+        function = operator.rshift
+    corners = [function(*pair) for pair in itertools.product(a.bounds, b.bounds)] if function else [-math.inf]
+    if name == "and" and b.bounds[0] >= 0:
+        corners = [0, b.bounds[1]]
+    (least, most), known = limits(a.dtype), (min(corners), max(corners))
+    return Expression(name, a.dtype, (a, b), known=known if least <= known[0] and known[1] <= most else None)
+
+
+def _plus_constant(a: Expression, b: Expression, sign: np.ufunc) -> Expression:
+    """One addition for a chain of them. Integers wrap, so their order makes no difference."""
+    before: Any = np.zeros((), a.dtype)
+    constants = [b]
+    if a.name == "add" and a.operands[1].constant is not None:
+        constants.append(a.operands[1])
+        a, before = a.operands[0], a.operands[1].constant
+    offset, shape = np.asarray(sign(before, b.constant)), next((view.shape for view in views(constants)), ())
+    return _bounded("add", a, constant(np.broadcast_to(offset, shape))) if offset.any() else a
+
+
+def for_storing(x: Expression) -> Expression:
+    """With a final clamp and offset done in 16 bits, after a saturating pack: on twice as many lanes at once."""
+    if x.name == "convert_element_type" and x.dtype.itemsize < 4 and (narrow := _in_16_bits(x.operands[0])):
+        return converted(narrow, x.dtype)
+    if x.name in ("add", "xor") and x.operands[1].name == "scalar":
+        return applied(x.name, x.dtype, for_storing(x.operands[0]), x.operands[1])
+    return x
+
+
+def _in_16_bits(x: Expression) -> Expression | None:
+    if x.dtype != INT32 or not x.fits(INT16) or x.name not in ("add", "min", "max"):
+        return None
+    a, b = x.operands
+    if b.name != "scalar" or not b.fits(INT16):
+        return None
+    if x.name == "add":
+        inner = _in_16_bits(a)
+        return inner and applied("add", INT16, inner, scalar(b.detail, INT16))
+    if a.name in ("min", "max") and a.operands[1].name == "scalar" and a.operands[1].fits(INT16):
+        inner = applied(a.name, INT16, _saturated(a.operands[0]), scalar(a.operands[1].detail, INT16))
+    else:
+        inner = _saturated(a)
+    return applied(x.name, INT16, inner, scalar(b.detail, INT16))
+
+
+def _saturated(x: Expression) -> Expression:
+    low, high = limits(INT16)
+    return converted(applied("min", INT32, applied("max", INT32, x, scalar(low, INT32)), scalar(high, INT32)), INT16)

@@ -1,0 +1,235 @@
+"""From traced operations to kernels. An array stays an expression until something needs it in memory."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._arithmetic.staging import Value
+from ..._core.operator import Shape
+from . import expression
+from .expression import INT32, Expression, applied, load, with_leaves, with_views
+from .kernels import loops
+from .kernels.kernel import Kernel, Store
+from .kernels.lanes import ELEMENTWISE
+from .linear import sums_p
+from .machine import InstructionSet
+from .memory import View
+from .tracing import REDUCTIONS, Data, Operation, Repeated
+
+# A deeper expression is stored, which bounds the size of a kernel.
+_DEEPEST = 120
+
+
+@dataclasses.dataclass(eq=False)
+class _Sums:
+    """A product that has not run yet. It runs inside the kernel that stores what follows from it."""
+
+    plan: Any
+    operands: list[View]
+    stored: View | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class _Array:
+    """The value of `x` at each place of `space`, reshaped to `shape`."""
+
+    x: Expression
+    space: Shape
+    shape: Shape
+
+    def over(self, space: Shape) -> Expression | None:
+        """The expression for the places of another space, if strides can say that."""
+        if self.x.sums and (stored := self.x.sums.detail.stored):
+            self.x = with_leaves(self.x, lambda leaf: load(stored) if leaf.name == "sums" else leaf)
+        if space == self.space:
+            return self.x
+        if self.x.sums or not all(view.reshaped(space) for view in expression.views([self.x])):
+            return None
+        return with_views(self.x, lambda view: view.reshaped(space))
+
+
+class Fusion:
+    """The kernels that compute `results` from `inputs`, in running order."""
+
+    def __init__(
+        self,
+        instructions: InstructionSet,
+        operations: Sequence[Operation],
+        inputs: Sequence[Data],
+        results: Sequence[Data],
+    ) -> None:
+        self.instructions = instructions
+        self.kernels: list[Kernel] = []
+        self.inputs = [View.new(x.shape, x.dtype, external=True) for x in inputs]
+        self.results = [View.new(x.shape, x.dtype, external=True) for x in results]
+        # The tracers that the kernels read besides, by their ids.
+        self.parameters: dict[int, tuple[Value, View]] = {}
+        self._arrays = {x: _Array(load(view), x.shape, x.shape) for x, view in zip(inputs, self.inputs)}
+        shared, pending = _shared(operations, results), [*zip(results, self.results)]
+        for operation in operations:
+            array = self._arrays[operation.result] = self._operate(operation)
+            if operation.result in shared:
+                if own := next((pair for pair in pending if pair[0] is operation.result), None):
+                    pending.remove(own)
+                    self._store(array, own[1])
+                elif not array.x.is_cheap:
+                    self._store(array)
+            elif array.x.depth > _DEEPEST:
+                self._store(array)
+        self._write([(view, self._arrays[x]) for x, view in pending])
+
+    def _operate(self, operation: Operation) -> _Array:
+        name, params, operands, result = operation
+        arrays, shape = [*map(self._array, operands)], result.shape
+        first, whole = arrays[0], [*map(range, arrays[0].shape)]
+        if name in ELEMENTWISE:
+            space, values = self._together([self._broadcast(array, shape) for array in arrays])
+            return _Array(applied(name, result.dtype, *values, detail=params.get("rounding_method")), space, shape)
+        if name in REDUCTIONS:
+            view, kept = View.new(shape, result.dtype), [at for at in range(len(whole)) if at not in params["axes"]]
+            x = self._plain(first)
+            loops.reduction(self._kernel(), REDUCTIONS[name], view.broadcast(first.shape, kept), x)
+            return _Array(load(view), shape, shape)
+        match name:
+            case "reshape" | "squeeze":
+                return _Array(first.x, first.space, shape)
+            case "broadcast_in_dim":
+                return self._broadcast(first, shape, params["broadcast_dimensions"])
+            case "transpose":
+                return self._moved(first, shape, lambda view: view.transposed(params["permutation"]))
+            case "rev":
+                ranges = [kept[::-1] if axis in params["dimensions"] else kept for axis, kept in enumerate(whole)]
+                return self._moved(first, shape, lambda view: view.sliced(ranges))
+            case "slice":
+                ranges = [*map(range, params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(shape))]
+                return self._moved(first, shape, lambda view: view.sliced(ranges))
+            case "gather":
+                table, index = self._in_memory(first), arrays[1]
+                return _Array(Expression("take", result.dtype, (index.x,), table, first.x.known), index.space, shape)
+            case "pad":
+                return self._padded(first, arrays[1], params["padding_config"], result)
+            case "concatenate":
+                return self._joined(arrays, params["dimension"], result)
+        assert name == sums_p.name
+        x, *weights = arrays
+        views = [self._in_memory(x, with_room=params["plan"].reads_past_the_end), *map(self._in_memory, weights)]
+        return _Array(Expression("sums", INT32, detail=_Sums(params["plan"], views)), shape, shape)
+
+    def _array(self, x: Any) -> _Array:
+        if isinstance(x, Data):
+            return self._arrays[x]
+        if isinstance(x, Repeated):
+            return self._broadcast(self._array(x.source), x.shape, x.axes)
+        if isinstance(x, np.ndarray):
+            return _Array(expression.constant(x), x.shape, x.shape)
+        view = self.parameters.setdefault(id(x), (x, View.new(x.shape, x.dtype, external=True)))[1]
+        return _Array(load(view), x.shape, x.shape)
+
+    def _together(self, arrays: list[_Array]) -> tuple[Shape, list[Any]]:
+        """A space in which all can be computed, with at most one product, and their expressions in it."""
+        products = [*dict.fromkeys(x.sums.detail for a in arrays if (x := a.over(a.space)) and x.sums)]
+        for sums in products[:-1]:
+            view = View.new(sums.plan.shape, INT32)
+            self._run([(view, Expression("sums", INT32, detail=sums))])
+            sums.stored = view
+        spaces = [products[-1].plan.shape] if products else [array.space for array in arrays]
+        space = next((space for space in spaces if all(array.over(space) for array in arrays)), spaces[0])
+        return space, [array.over(space) or self._store(array).over(space) for array in arrays]
+
+    def _plain(self, array: _Array) -> Expression:
+        """The expression over the array's own shape, without a product."""
+        x = array.over(array.shape)
+        return x if x and not x.sums else self._store(array).x
+
+    def _moved(self, array: _Array, shape: Shape, move: Callable[[View], View]) -> _Array:
+        if math.prod(shape) != math.prod(array.shape) and not array.x.is_cheap:
+            self._store(array)
+        return _Array(with_views(self._plain(array), move), shape, shape)
+
+    def _broadcast(self, array: _Array, shape: Shape, axes: Sequence[int] | None = None) -> _Array:
+        if math.prod(shape) == math.prod(array.shape) and list(axes or ()) == sorted(axes or ()):
+            return array if shape == array.shape else _Array(array.x, array.space, shape)
+        return self._moved(array, shape, lambda view: view.broadcast(shape, axes))
+
+    def _padded(self, array: _Array, fill: _Array, widths: Sequence[Sequence[int]], result: Data) -> _Array:
+        view, value = View.new(result.shape, result.dtype), self._plain(fill)
+        inside = [range(low, size - high, gap + 1) for size, (low, high, gap) in zip(result.shape, widths)]
+        whole, slabs = [*map(range, result.shape)], []
+        for axis, kept in enumerate(inside):
+            edges = [range(kept.start), range(kept.stop, result.shape[axis])]
+            gaps = [range(kept.start + at, kept.stop, kept.step) for at in range(1, kept.step)]
+            slabs += [view.sliced([*inside[:axis], part, *whole[axis + 1 :]]) for part in (*edges, *gaps) if part]
+        kernel = self._kernel()
+        for slab in slabs:
+            loops.elementwise(kernel, [(slab, with_views(value, lambda x, s=slab: x.broadcast(s.shape)))], None)  # type: ignore[misc]
+        self._write([(view.sliced(inside), array)])
+        return _Array(load(view), result.shape, result.shape)
+
+    def _joined(self, arrays: list[_Array], axis: int, result: Data) -> _Array:
+        view, ranges = View.new(result.shape, result.dtype), [range(size) for size in result.shape]
+        ranges[axis] = range(0)
+        for array in arrays:
+            ranges[axis] = range(ranges[axis].stop, ranges[axis].stop + array.shape[axis])
+            self._write([(view.sliced(ranges), array)])
+        return _Array(load(view), result.shape, result.shape)
+
+    def _in_memory(self, array: _Array, with_room: bool = False) -> View:
+        """A row-major view of it. Only scratch memory has room after its end."""
+        x = array.over(array.shape)
+        if x and x.name == "load" and x.detail.is_row_major:
+            buffer = x.detail.buffer
+            if not (with_room and (buffer.external or buffer.data is not None)):
+                return x.detail
+        return self._store(array).x.detail
+
+    def _store(self, array: _Array, view: View | None = None) -> _Array:
+        """Computes the array now. Whatever reads it later loads it."""
+        view = view or View.new(array.shape, array.x.dtype)
+        self._write([(view, array)])
+        array.x, array.space = load(view, array.x.known), array.shape
+        return array
+
+    def _write(self, targets: Sequence[tuple[View, _Array]]) -> None:
+        groups: dict[Any, list[Store]] = collections.defaultdict(list)
+        for view, array in targets:
+            x: Any = array.over(array.space)
+            if reshaped := view.reshaped(array.space):
+                groups[array.space, x.sums and x.sums.detail].append((reshaped, x))
+            else:
+                groups[view.shape, None].append((view, self._plain(array)))
+        for stores in groups.values():
+            self._run(stores)
+
+    def _run(self, stores: Sequence[Store]) -> None:
+        if sums := stores[0][1].sums:
+            sums.detail.plan.write(self._kernel(), sums.detail.operands, stores)
+        else:
+            loops.elementwise(self._kernel(), stores)
+
+    def _kernel(self) -> Kernel:
+        self.kernels.append(Kernel(self.instructions))
+        return self.kernels[-1]
+
+
+def _shared(operations: Sequence[Operation], results: Sequence[Data]) -> set[Data]:
+    """The arrays that more than one kernel would compute, if they were not stored."""
+    readers: dict[Data, set[Any]] = collections.defaultdict(set)
+    for result in results:
+        readers[result].add(result.shape)  # results of one shape are written together
+    shared = set()
+    for operation in reversed(operations):
+        name, _, operands, result = operation
+        if len(readers[result]) > 1:
+            shared.add(result)
+        fuses = name in (*ELEMENTWISE, "reshape", "squeeze", "broadcast_in_dim", "gather") and result not in shared
+        for x in operands:
+            if isinstance(x, Data):
+                same_size = math.prod(x.shape) == math.prod(result.shape)
+                readers[x] |= readers[result] if fuses and same_size else {result}
+    return shared

@@ -1,0 +1,1 @@
+"""The loops that are written as LLVM vector code."""

@@ -1,0 +1,174 @@
+"""Expressions as vector instructions, with the results that XLA gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ...._arithmetic.floats import divide_p
+from ...._arithmetic.wide import multiply_high_p
+from ..code import Register, literal
+from ..expression import Expression, for_storing, parts
+from ..memory import View
+from .kernel import Kernel, Place, Store
+
+ELEMENTS = {
+    np.dtype(name): element
+    for names, element in (("bool", "i1"), ("i1 u1", "i8"), ("i2 u2", "i16"), ("i4 u4", "i32"), ("f4", "float"))
+    for name in names.split()
+}
+# For signed integers, unsigned ones and floats. A name that starts with @ is an intrinsic's.
+_INSTRUCTIONS = {
+    "add": ("add", "add", "fadd"),
+    "sub": ("sub", "sub", "fsub"),
+    "mul": ("mul", "mul", "fmul"),
+    "and": ("and", "and", None),
+    "or": ("or", "or", None),
+    "xor": ("xor", "xor", None),
+    "min": ("@smin", "@umin", "@minimum"),
+    "max": ("@smax", "@umax", "@maximum"),
+    "eq": ("icmp eq", "icmp eq", "fcmp oeq"),
+    "ne": ("icmp ne", "icmp ne", "fcmp une"),
+    "lt": ("icmp slt", "icmp ult", "fcmp olt"),
+    "le": ("icmp sle", "icmp ule", "fcmp ole"),
+    "gt": ("icmp sgt", "icmp ugt", "fcmp ogt"),
+    "ge": ("icmp sge", "icmp uge", "fcmp oge"),
+    "floor": (None, None, "@floor"),
+    "ceil": (None, None, "@ceil"),
+    divide_p.name: (None, None, "fdiv"),
+}
+_SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
+_FOR_ANY_TYPE = {"convert_element_type", "bitcast_convert_type", "select_n", "neg", "abs", "not", "round", "clz"}
+ELEMENTWISE = {*_INSTRUCTIONS, *_SHIFTS, *_FOR_ANY_TYPE, "div", multiply_high_p.name}
+
+
+class Lanes:
+    """`count` neighbours along `axis`, from `places` on, in vectors of `width`. Nothing past them is touched."""
+
+    def __init__(self, kernel: Kernel, places: Sequence[Place], axis: int, count: int, width: int) -> None:
+        self.kernel, self.places, self.axis, self.count, self.width = kernel, places, axis, count, width
+        self.values: dict[Expression, Register] = {}
+
+    def store(self, stores: Sequence[Store], sums: Register | None = None) -> None:
+        roots = [for_storing(x) for _, x in stores]
+        self.values.update({x.sums: sums for x in roots if x.sums and sums})
+        for view, value in [(view, self.value(root)) for (view, _), root in zip(stores, roots)]:
+            self.write(view, value)
+
+    def value(self, root: Expression) -> Register:
+        for x in parts([root]):
+            if x not in self.values:
+                self.values[x] = self._computed(x, *(self.values[operand] for operand in x.operands))
+        return self.values[root]
+
+    def write(self, view: View, value: Register) -> None:
+        code, stride = self.kernel, view.strides[self.axis]
+        pointer = code.pointer(view, *self.places)
+        value = code.cast("zext", value, "i8") if value.element == "i1" else value
+        if stride == view.dtype.itemsize:
+            code.store(pointer, value if self.count == self.width else code.shuffle(value, range(self.count)))
+        else:
+            for lane in range(self.count):
+                code.store(code.at(pointer, (lane, stride)), code.lane(value, lane))
+
+    def _read(self, view: View) -> Register:
+        code, stride = self.kernel, view.strides[self.axis]
+        pointer, element = code.pointer(view, *self.places), "i8" if view.dtype == bool else ELEMENTS[view.dtype]
+        if stride == 0:
+            value = code.splat(code.load(pointer, element, invariant=True), self.width)
+        elif stride == view.dtype.itemsize:
+            value = code.load(pointer, element, self.count, invariant=True)
+            if self.count < self.width:
+                value = code.shuffle(value, (min(lane, self.count) for lane in range(self.width)), _zeros(value))
+        else:
+            pointers = (code.at(pointer, (lane, stride)) for lane in range(self.count))
+            value = code.gathered([code.load(each, element, invariant=True) for each in pointers], self.width)
+        return code.binary("icmp ne", value, 0) if view.dtype == bool else value
+
+    def _computed(self, x: Expression, *operands: Register) -> Register:
+        code, element = self.kernel, ELEMENTS[x.dtype]
+        if x.name == "scalar":
+            value = f"0x{np.float64(x.detail).view(np.uint64):016X}" if element == "float" else int(x.detail)
+            return literal(value, element, self.width)
+        if x.name == "load":
+            return self._read(x.detail)
+        a, kind = operands[0], x.operands[0].dtype.kind
+        if x.name in _INSTRUCTIONS:
+            return combine(code, x.name, x.operands[0].dtype, *operands)
+        if x.name in _SHIFTS:
+            return self._shifted(_SHIFTS[x.name], x.operands[1], *operands)
+        match x.name:
+            case "take":
+                table, step = code.pointer(x.detail), x.detail.strides[0]
+                indices = (code.cast("zext", code.lane(a, lane), "i64") for lane in range(self.count))
+                entries = [code.load(code.at(table, (index, step)), element, invariant=True) for index in indices]
+                return code.gathered(entries, self.width)
+            case "convert_element_type":
+                return self._converted(x.operands[0], a, x.dtype)
+            case "bitcast_convert_type":
+                return code.cast("bitcast", a, element)
+            case "select_n":
+                return code.select(a, operands[2], operands[1])
+            case "neg":
+                return code.emit(f"fneg {a}", element, a.lanes) if kind == "f" else code.binary("sub", _zeros(a), a)
+            case "abs":
+                return code.intrinsic("fabs", a) if kind == "f" else code.intrinsic("abs", a, literal(0, "i1"))
+            case "not":
+                return code.binary("xor", a, -1)
+            case "clz":
+                return code.intrinsic("ctlz", a, literal(0, "i1"))
+            case "round":
+                return code.intrinsic("roundeven" if x.detail else "round", a)
+            case "div":
+                return self._quotient(x.operands[1], *operands)
+        return code.instructions.multiply_high(code, a, operands[1], signed=kind == "i")
+
+    def _shifted(self, name: str, amount: Expression, x: Register, by: Register) -> Register:
+        code, bits = self.kernel, 8 * amount.dtype.itemsize
+        if amount.bounds[0] >= 0 and amount.bounds[1] < bits:
+            return code.binary(name, x, by)
+        # LLVM leaves longer shifts undefined.
+        if name == "ashr":
+            return code.binary(name, x, code.minimum(by, literal(bits - 1, x.element, x.lanes)))
+        return code.select(code.binary("icmp ult", by, bits), code.binary(name, x, by), _zeros(x))
+
+    def _quotient(self, divisor: Expression, a: Register, b: Register) -> Register:
+        code, sign = self.kernel, "s" if divisor.dtype.kind == "i" else "u"
+        if divisor.name == "scalar" and divisor.detail > 0:
+            return code.binary(f"{sign}div", a, b)
+        # Doubles divide 32-bit integers exactly enough, on whole vectors, and never trap.
+        quotient = code.binary("fdiv", *(code.cast(f"{sign}itofp", x, "double") for x in (a, b)))
+        whole = code.emit(f"freeze {code.cast(f'fpto{sign}i', quotient, a.element)}", a.element, a.lanes)
+        return code.select(code.binary("icmp eq", b, 0), literal(-1, a.element, a.lanes), whole)
+
+    def _converted(self, source: Expression, x: Register, dtype: np.dtype) -> Register:
+        code, element, signed = self.kernel, ELEMENTS[dtype], source.dtype.kind == "i"
+        if element == x.element:
+            return x
+        if element == "i1":
+            return combine(code, "ne", source.dtype, x, _zeros(x))
+        if element == "float":
+            return code.cast("sitofp" if signed else "uitofp", x, element)
+        if x.element == "float":
+            name = f"@llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.v{x.lanes}{element}.v{x.lanes}f32"
+            return code.call(name, element, x.lanes, x)
+        if x.element == "i1" or source.dtype.itemsize < dtype.itemsize:
+            return code.cast("sext" if signed else "zext", x, element)
+        lossless = signed and source.fits(np.dtype(f"i{dtype.itemsize}"))
+        return code.cast("trunc nsw" if lossless else "trunc", x, element)
+
+
+def combine(code: Kernel, name: str, dtype: np.dtype, *operands: Register) -> Register:
+    instruction = str(_INSTRUCTIONS[name][{"i": 0, "f": 2}.get(dtype.kind, 1)])
+    return code.intrinsic(instruction[1:], *operands) if instruction[0] == "@" else code.binary(instruction, *operands)
+
+
+def cost(roots: Sequence[Expression], lanes: int) -> int:
+    """Roughly how many instructions one vector of `lanes` takes."""
+    weights = {"scalar": 0, "take": 3 * lanes, "div": 10, multiply_high_p.name: 5}
+    return 1 + sum(weights.get(x.name, 1) for x in parts(roots))
+
+
+def _zeros(like: Register) -> Register:
+    return Register("zeroinitializer", like.element, like.lanes)

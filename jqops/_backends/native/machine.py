@@ -1,0 +1,168 @@
+"""The instruction sets, and LLVM, which compiles for them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import platform
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from .code import Code, Register, literal
+
+
+@dataclasses.dataclass(frozen=True)
+class InstructionSet:
+    """What the kernels need to know of a CPU. All else is portable LLVM."""
+
+    name: str
+    # What a CPU must have, by LLVM's names.
+    features: tuple[str, ...] = ()
+    # The int32 lanes of a vector register, and how many of those there are.
+    lanes: int = 4
+    registers: int = 16
+    # The type of the activations in its four-way sum of products with int8 weights, if it has one.
+    byte_type: str | None = None
+
+    @property
+    def is_x86(self) -> bool:
+        return "avx2" in self.features
+
+    @property
+    def word_group(self) -> int:
+        """How many products of int16 values a lane sums at once."""
+        return 2 if self.is_x86 else 1
+
+    def dot(self, code: Code, total: Register, x: Register, weights: Register) -> Register:
+        """`total`, plus in each lane the sum of the products of as many bytes or words as fall to it."""
+        lanes, bits = total.lanes, 32 * total.lanes
+        if x.element == "i8" and not self.is_x86:
+            return code.call(f"@llvm.aarch64.neon.sdot.v{lanes}i32.v{x.lanes}i8", "i32", lanes, total, x, weights)
+        if self.is_x86 and self.byte_type:
+            # LLVM 20 declares these on int32 lanes, and later versions still read that form.
+            operands = [code.cast("bitcast", each, "i32", lanes) for each in (x, weights)]
+            name = "vpdpbusd" if x.element == "i8" else "vpdpwssd"
+            return code.call(f"@llvm.x86.avx512.{name}.{bits}", "i32", lanes, total, *operands)
+        if self.is_x86:
+            name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
+            return code.binary("add", total, code.call(f"@llvm.x86.{name}", "i32", lanes, x, weights))
+        return code.binary("add", total, code.binary("mul", *(code.cast("sext", each, "i32") for each in (x, weights))))
+
+    def multiply_high(self, code: Code, a: Register, b: Register, signed: bool) -> Register:
+        if not self.is_x86 or a.lanes < 4:
+            wide = code.binary("mul", *(code.cast("sext" if signed else "zext", x, "i64") for x in (a, b)))
+            return code.cast("trunc", code.binary("lshr", wide, 32), "i32")
+
+        # x86 multiplies the even lanes alone, into pairs of lanes.
+        def widened(x: Register, odd: int) -> Register:
+            x = code.shuffle(x, (lane | 1 for lane in range(x.lanes))) if odd else x
+            pairs = code.binary("shl", code.cast("bitcast", x, "i64", x.lanes // 2), 32)
+            return code.binary("ashr" if signed else "lshr", pairs, 32)
+
+        products = [code.binary("mul", widened(a, odd), widened(b, odd)) for odd in (0, 1)]
+        even, odd = (code.cast("bitcast", x, "i32", a.lanes) for x in products)
+        return code.shuffle(even, ((lane | 1) + a.lanes * (lane & 1) for lane in range(a.lanes)), odd)
+
+    def byte_sums(self, code: Code, x: Register) -> Register:
+        """int32 lanes that add up to the sum of the unsigned bytes of `x`."""
+        name = {16: "sse2.psad.bw", 32: "avx2.psad.bw", 64: "avx512.psad.bw.512"}[x.lanes] if self.is_x86 else None
+        if name:
+            sums = code.call(f"@llvm.x86.{name}", "i64", x.lanes // 8, x, literal(0, "i8", x.lanes))
+            return code.cast("bitcast", sums, "i32", x.lanes // 4)
+        words = code.cast("bitcast", x, "i32", x.lanes // 4)
+        halves = code.binary("add", *(code.binary("and", y, 0xFF00FF) for y in (words, code.binary("lshr", words, 8))))
+        return code.binary("add", code.binary("and", halves, 0xFFFF), code.binary("lshr", halves, 16))
+
+
+_AVX512 = ("avx2", "avx512f", "avx512bw", "avx512dq", "avx512vl")
+# The fastest first.
+INSTRUCTION_SETS = {
+    each.name: each
+    for each in (
+        InstructionSet("avx512-vnni", (*_AVX512, "avx512vnni"), 16, 32, "uint8"),
+        InstructionSet("avx-vnni", ("avx2", "avxvnni"), 8, 16, "uint8"),
+        InstructionSet("avx512", _AVX512, 16, 32),
+        InstructionSet("avx2", ("avx2",), 8, 16),
+        InstructionSet("neon-dot", ("dotprod",), 4, 32, "int8"),
+        InstructionSet("portable"),
+    )
+}
+_COMPILING = threading.Lock()
+
+
+@functools.cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm
+
+
+@functools.cache
+def _host_features() -> frozenset[str]:
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        return frozenset(name for name, present in _llvm().get_host_cpu_features().items() if present)
+    # LLVM does not report this feature of an Arm CPU.
+    if sys.platform == "darwin":
+        answer = subprocess.run(["/usr/sbin/sysctl", "-n", "hw.optional.arm.FEAT_DotProd"], capture_output=True)
+        return frozenset(["dotprod"] * (answer.stdout.strip() == b"1"))
+    return frozenset(["dotprod"] * (sys.platform == "linux" and "asimddp" in Path("/proc/cpuinfo").read_text()))
+
+
+def supported() -> list[str]:
+    """The names of the instruction sets that this CPU runs, the fastest first."""
+    return [name for name, each in INSTRUCTION_SETS.items() if _host_features().issuperset(each.features)]
+
+
+def chosen() -> InstructionSet:
+    name = os.environ.get("JQOPS_INSTRUCTIONS") or supported()[0]
+    if name not in supported():
+        raise ValueError(f"JQOPS_INSTRUCTIONS is {name!r}, but this CPU runs {supported()}. Choose one, or unset it.")
+    return INSTRUCTION_SETS[name]
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def target_machine(instructions: InstructionSet) -> Any:
+    """Exactly the set's features, so that its code does not depend on which CPU has them."""
+    features = ",".join(f"+{name}" for name in instructions.features)
+    target = _llvm().Target.from_default_triple()
+    return target.create_target_machine("x86-64-v3" if instructions.is_x86 else "", features, opt=2, jit=True)
+
+
+def optimized(text: str, machine: Any) -> Any:
+    llvm = _llvm()
+    module = llvm.parse_assembly(text, llvm.create_context())  # the global context never frees its constants
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_vectorization = options.loop_interleaving = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, options)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    passes.close()
+    return module
+
+
+@functools.lru_cache(maxsize=16)
+def _object_code(text: str, instructions: InstructionSet) -> bytes:
+    with _COMPILING, optimized(text, machine := target_machine(instructions)) as module:
+        return machine.emit_object(module)
+
+
+def loaded(text: str, instructions: InstructionSet) -> Any:
+    """An engine that holds the module's functions in executable memory for as long as it lives."""
+    llvm, content = _llvm(), _object_code(text, instructions)
+    machine = llvm.Target.from_default_triple().create_target_machine(jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(content))
+    engine.finalize_object()
+    return engine

@@ -1,0 +1,90 @@
+"""A run of kernels, with its constants and its memory plan."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from . import code, machine
+from .kernels.kernel import SIGNATURE, Kernel
+from .machine import InstructionSet
+from .memory import ALIGNMENT, Buffer, aligned, planned
+
+# The numbers of the base addresses. The call's operands and results follow.
+CONSTANTS, SCRATCH, FIRST_BUFFER = range(3)
+# With fewer instructions than this, a kernel is over before a second thread has its data.
+_WORTH_SHARING = 12_000
+
+
+class Launch(NamedTuple):
+    function: str
+    items: int
+    shared: bool
+    # The number of a base and an offset, for each operand.
+    operands: list[tuple[int, int]]
+
+
+class Program:
+    """What one call runs on one slice of its data. `buffers` are the call's operands, then its results."""
+
+    def __init__(self, instructions: InstructionSet, kernels: Sequence[Kernel], buffers: Sequence[Buffer]) -> None:
+        self.instructions, self.work = instructions, sum(kernel.work for kernel in kernels)
+        places = {buffer: (FIRST_BUFFER + at, 0) for at, buffer in enumerate(buffers)}
+        lives: dict[Buffer, tuple[int, int]] = {}
+        for at, kernel in enumerate(kernels):
+            lives.update({each: (lives.get(each, (at,))[0], at) for each in kernel.buffers if each not in places})
+        offsets, self.scratch_bytes = planned(lives, room=ALIGNMENT)
+        places.update({buffer: (SCRATCH, offset) for buffer, offset in offsets.items()})
+
+        self.constants = _aligned_zeros(sum(kernel.constant_bytes for kernel in kernels))
+        self.launches: list[Launch] = []
+        names: dict[str, str] = {}
+        start = 0
+        for kernel in kernels:
+            for buffer, offset in kernel.constants.items():
+                self.constants[start + offset :][: buffer.size] = np.ravel(buffer.data).view(np.uint8)  # type: ignore[arg-type]
+            name = names.setdefault(kernel.text(f"void @NAME({SIGNATURE})"), f"kernel{len(names)}")
+            operands = [(CONSTANTS, start), *(places[buffer] for buffer in kernel.buffers)]
+            self.launches.append(Launch(name, kernel.items, kernel.items > 1 and kernel.work >= _WORTH_SHARING, operands))
+            start += kernel.constant_bytes
+        declarations = {line for kernel in kernels for line in kernel.declarations}
+        self.text = code.module((text.replace("@NAME", f"@{name}", 1) for text, name in names.items()), declarations)
+
+    @functools.cached_property
+    def key(self) -> int:
+        """A hash of the content, by which a compiled or cached XLA program finds this one."""
+        digest = hashlib.sha256(repr((self.instructions, self.text, self.launches)).encode())
+        digest.update(self.constants.data)
+        return int.from_bytes(digest.digest()[:8], signed=True)
+
+    def table(self, address: int, address_of: Callable[[str], int]) -> list[int]:
+        """The launches as the runtime reads them, if the table starts at `address`."""
+        rows, operands = [], list[int]()
+        for launch in self.launches:
+            own = address + 8 * (4 * len(self.launches) + len(operands))
+            rows += [address_of(launch.function), launch.items, int(launch.shared), own]
+            operands += [number for pair in launch.operands for number in pair]
+        return rows + operands
+
+
+class Loaded:
+    """A program in executable memory."""
+
+    # The words of `header`.
+    USERS, CONSTANTS, SCRATCH_BYTES, COUNT, LAUNCHES = range(5)
+
+    def __init__(self, program: Program) -> None:
+        self._engine, self._constants = machine.loaded(program.text, program.instructions), program.constants
+        self._table = np.zeros(len(program.table(0, len)), np.int64)
+        self._table[:] = program.table(self._table.ctypes.data, self._engine.get_function_address)
+        words = [0, self._constants.ctypes.data, program.scratch_bytes, len(program.launches), self._table.ctypes.data]
+        self.header = np.array(words, np.int64)
+
+
+def _aligned_zeros(size: int) -> np.ndarray:
+    memory = np.zeros(aligned(size) + ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % ALIGNMENT :][:size]
