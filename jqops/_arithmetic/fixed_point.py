@@ -64,6 +64,7 @@ def rescale(
     *,
     bound: int = 2**31,
     limit: int = 2**31,
+    rectified: bool = False,
 ) -> jax.Array:
     """x times the multiplier, rounded and saturated to int32. Nothing wraps.
 
@@ -73,16 +74,17 @@ def rescale(
         rounding: the rule to round by.
         bound: a promise that |x| ≤ bound.
         limit: results past ±limit are saturated by the caller, so they need only stay past it.
+        rectified: the caller raises negative results to zero or more, so they need only not be positive.
 
-    `bound` and `limit` change no result that matters; they allow shorter instruction sequences.
+    These three change no result that matters; they allow shorter instruction sequences.
     """
     if isinstance(x, Wide):
         return _round_product(x.times(multiplier.mantissa), x.high < 0, multiplier, rounding)
     if limit <= _LARGEST_LIMIT and rounding in (Rounding.DOUBLE, Rounding.HALF_UP):
         if bound <= SHORT_INPUT:
-            return _rescale_short(x, multiplier, rounding, bound)
+            return _rescale_short(x, multiplier, rounding, bound, rectified)
         if not is_traced(multiplier) and _saturates_by(SHORT_INPUT, multiplier, limit):
-            return _rescale_short(jnp.clip(x, -SHORT_INPUT, SHORT_INPUT), multiplier, rounding, SHORT_INPUT)
+            return _rescale_short(jnp.clip(x, -SHORT_INPUT, SHORT_INPUT), multiplier, rounding, SHORT_INPUT, rectified)
     if limit <= _LARGEST_LIMIT:
         # Shifting x up first leaves the whole result in the product's upper word.
         xp = array_module(multiplier)
@@ -123,7 +125,7 @@ def _shift_left(x: jax.Array, shift: Value, bound: int) -> jax.Array:
     return x << shift
 
 
-def _rescale_short(x: jax.Array, multiplier: Multiplier, rounding: Rounding, bound: int) -> jax.Array:
+def _rescale_short(x: jax.Array, multiplier: Multiplier, rounding: Rounding, bound: int, rectified: bool) -> jax.Array:
     # The upper word of 4x · mantissa keeps every bit that either rounding step looks at.
     xp = array_module(multiplier)
     left = xp.clip(multiplier.exponent, 0, 28) + 2
@@ -131,7 +133,7 @@ def _rescale_short(x: jax.Array, multiplier: Multiplier, rounding: Rounding, bou
     nudge = np.int32(1) << (right - 1)
     if rounding is Rounding.DOUBLE:
         twice = (multiplier.exponent < 0).astype(np.int32)
-        nudge = jnp.where(x < 0, nudge - twice, nudge + twice)
+        nudge = nudge + twice if rectified else jnp.where(x < 0, nudge - twice, nudge + twice)
     return (multiply_high(_shift_left(x, left, bound), multiplier.mantissa) + nudge) >> right
 
 

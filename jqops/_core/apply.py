@@ -16,7 +16,7 @@ from .._arrays.qarray import QArray, assemble, carrier_of
 from .._arrays.qparams import QParams, check_fits
 from .._targets import DEFAULT_TARGET, TargetLike, get_target
 from .._util.deferred import Platform
-from .backend import BACKENDS
+from .backend import check_implementation
 from .blocked import leading_blocking, logical_type, on_physical_data
 from .call import Call
 from .gradient import frozen, integer_forward, real, with_gradient, without_gradient
@@ -74,13 +74,12 @@ def checked_context(
 ) -> Context:
     """Runs every check. The context's `out` is None if the result is a plain array."""
     context = Context(out, get_target(target), implementation)
-    if implementation not in (None, *BACKENDS) and not isinstance(implementation, Tiles):
-        known = ", ".join(map(repr, BACKENDS))
-        raise op.error(f"unknown implementation {implementation!r}. Choose None, {known} or a jq.Tiles.")
+    check_implementation(op.name, implementation)
     op.check_shapes(*(None if operand is None else operand.shape for operand in operands))
     if out is None and not _any_quantized(operands):
-        if wants_pallas(implementation):
-            raise op.error("the Pallas kernels are integer kernels. Quantize the operands, or drop implementation=.")
+        if implementation not in (None, "xla"):
+            kernels = "Pallas" if wants_pallas(implementation) else implementation
+            raise op.error(f"the {kernels} kernels are integer kernels. Quantize the operands, or drop implementation=.")
         return context
     _check_operands(op, operands)
     if not op.runs_on(context.target):

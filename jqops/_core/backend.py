@@ -17,7 +17,7 @@ import numpy as np
 from .._arrays.qarray import QArray
 from .._util.deferred import Platform, deferred
 from .operator import Codes, Context, Operand, Operator, Shape, Wrapper, result_of
-from .tiles import wants_pallas
+from .tiles import Tiles, wants_pallas
 
 # Takes the operator, and then the arguments of the method that it stands in for.
 Rule: TypeAlias = Callable[..., Any]
@@ -81,10 +81,24 @@ def compute(op: Operator, context: Context, *operands: Operand) -> Codes:
     return deferred(run_with_mask, (context.out, operands), Codes(jax.ShapeDtypeStruct(shape, context.out.dtype), mask))
 
 
-def dispatch(op: Operator, method: str, *arguments: Any, like: Any) -> Any:
+def dispatch(op: Operator, method: str, *arguments: Any, like: Any, name: str | None = None) -> Any:
     """Another of `op`'s methods, by the first back end that suits the platform. `like` has the results' types."""
-    rules, reference = _rules(method, op, None), getattr(type(op), method)
+    rules, reference = _rules(method, op, name), getattr(type(op), method)
     return deferred(lambda platform, given: _first(rules, platform, reference)(op, *given), arguments, like)
+
+
+def check_implementation(who: str, implementation: object) -> None:
+    if implementation not in (None, *BACKENDS) and not isinstance(implementation, Tiles):
+        known = ", ".join(map(repr, BACKENDS))
+        raise ValueError(f"{who}: unknown implementation {implementation!r}. Choose None, {known} or a jq.Tiles.")
+
+
+def takes(implementation: str | Tiles | None, op: Operator) -> bool:
+    """Whether a back end has kernels for this kind of operator."""
+    if implementation is None:
+        return True
+    backend = BACKENDS["pallas" if wants_pallas(implementation) else str(implementation)]
+    return bool(backend.tunes or backend.otherwise or backend.rule("integer", op.innermost))
 
 
 def result_shape(op: Operator, *operands: Operand) -> Shape:

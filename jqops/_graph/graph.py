@@ -10,12 +10,14 @@ import jax
 import numpy as np
 
 from .._arithmetic.staging import is_traced
+from .._core.backend import check_implementation
 from .._core.operator import Operand
+from .._core.tiles import Tiles
 from .._ir.interpreter import as_operand_of
 from .._ir.ir import Builder, Node, Tensor
 from .._ir.structure import Structure
 from .._passes import batch
-from .._passes.retarget import retargeted
+from .._passes.retarget import retargeted, with_implementation
 from .._passes.tidy import tidied
 from .._targets import Target, TargetLike, get_target
 from . import run
@@ -85,6 +87,15 @@ class Graph:
     def with_target(self, target: TargetLike) -> Graph:
         """The same model in another target's arithmetic."""
         return Graph(retargeted(self._structure, get_target(target), self._constants), self._constants)
+
+    def with_implementation(self, implementation: str | Tiles | None) -> Graph:
+        """The same model, computed by one back end: "native", "xla" or "pallas", or None for the fastest known.
+
+        The codes are the same. A back end that is named runs or raises. The kinds of operator that it has no kernels
+        for, such as resizing, stay in `jax.numpy`.
+        """
+        check_implementation("Graph.with_implementation", implementation)
+        return Graph(with_implementation(self._structure, implementation), self._constants)
 
     def with_batch_size(self, size: int) -> Graph:
         """The same model with another declared batch size, which is the one that a saved file has."""

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arithmetic.floats import INT32_MAX
-from .._arithmetic.staging import Value, array_module, is_traced, staged
+from .._arithmetic.staging import Value, always, array_module, is_traced, staged
 from .._arithmetic.wide import Wide, saturating_add
 from .._arrays.planes import Plane, sum_products
 from .._arrays.qarray import QArray
@@ -111,7 +111,9 @@ class Linear(Operator):
         steps = total
         if not self.raw:
             kernel_scale = _along_last(staged(kernel.qparams.scale), jax.tree.leaves(total)[0].shape)
-            steps = accumulator_steps(self.name, context, total, x.qparams.scale, kernel_scale, bound)
+            lowest = context.step_bounds(0, self.activation)[0]
+            rectified = not context.for_gradient and always(lowest >= 0)
+            steps = accumulator_steps(self.name, context, total, x.qparams.scale, kernel_scale, bound, rectified)
         real = (lambda: real_sums(total, x, kernel)) if self.activation else None
         return context.saturate(steps, self.activation, real)
 

@@ -41,7 +41,7 @@ def product_ratio(name: str, context: Context, first: Value, second: Value) -> D
 
 
 def accumulator_steps(
-    name: str, context: Context, total: jax.Array | Wide, scale: Value, kernel_scale: Value, bound: int
+    name: str, context: Context, total: jax.Array | Wide, scale: Value, kernel_scale: Value, bound: int, rectified: bool
 ) -> jax.Array:
     """A sum of products, at most `bound` in magnitude, in steps of the output scale."""
     ratio = product_ratio(name, context, scale, kernel_scale)
@@ -50,7 +50,7 @@ def accumulator_steps(
     multiplier = Multiplier.of(ratio)
     if isinstance(total, Wide):
         return rescale_64(total, multiplier)
-    return rescale(total, multiplier, context.target.rounding, bound=bound, limit=context.limit)
+    return rescale(total, multiplier, context.target.rounding, bound=bound, limit=context.limit, rectified=rectified)
 
 
 def requantized_steps(context: Context, x: QArray, name: str = "requantize") -> jax.Array:

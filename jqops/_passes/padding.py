@@ -23,7 +23,7 @@ def _folded(builder: Builder, node: Node) -> Node:
     if type(node.op) is not Conv or source is None or not isinstance(source.op, Pad) or source.op.value != 0:
         return node
     examples, *spatial, channels = source.op.widths
-    if any(examples + channels) or node.implementation not in (None, "xla"):
+    if any(examples + channels) or node.implementation not in (None, "xla", "native"):
         return node
     padding: Any = tuple((a + c, b + d) for (a, b), (c, d) in zip(spatial, node.op.window.padding))
     op = dataclasses.replace(node.op, window=dataclasses.replace(node.op.window, padding=padding))

@@ -82,6 +82,12 @@ def _lower(context: Any, *values: Any, call: Call) -> Any:
     return rule(context.replace(avals_out=[*context.avals_out, scratch]), *values, settings=settings)[:-1]
 
 
+def _result_types(first: Any, *_: Any, call: Call) -> list[Any]:
+    """On the mesh of the data, and whole on each device. Inside `shard_map` that is the device's own part."""
+    whole = first.sharding.update(spec=jax.P())
+    return [first.update(shape=x.shape, dtype=x.dtype, sharding=whole, weak_type=False) for x in call.results]
+
+
 def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
     mapped = tuple(axis is not None for axis in axes)
     if not any(mapped):
@@ -106,6 +112,6 @@ def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, call: Call) 
 native_p = Primitive("jqops_native")
 native_p.multiple_results = True
 native_p.def_impl(jax.disable_jit(False)(lambda *x, call: jax.jit(functools.partial(native_p.bind, call=call))(*x)))
-native_p.def_abstract_eval(lambda *_, call: [jax.core.ShapedArray(x.shape, x.dtype) for x in call.results])
+native_p.def_abstract_eval(_result_types)
 batching.fancy_primitive_batchers[native_p] = _batch
 mlir.register_lowering(native_p, _lower)

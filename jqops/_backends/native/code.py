@@ -24,8 +24,6 @@ class Register(NamedTuple):
 
 Index: TypeAlias = Register | int
 NULL = Register("null", "ptr")
-# Loops are unrolled here, where that pays. Memory that a kernel reads does not change while it runs.
-METADATA = '!0 = !{!"llvm.loop.unroll.disable"}\n!1 = !{}\n'
 
 
 def vector_type(element: str, lanes: int) -> str:
@@ -95,6 +93,11 @@ class Code:
             vector = self.emit(f"insertelement {vector}, {scalar}, i32 {lane}", vector.element, lanes)
         return vector
 
+    def widened(self, vector: Register, lanes: int) -> Register:
+        """With zeros after its own lanes."""
+        picks = (min(lane, vector.lanes) for lane in range(lanes))
+        return vector if lanes == vector.lanes else self.shuffle(vector, picks, vector._replace(name="zeroinitializer"))
+
     def splat(self, scalar: Register, lanes: int) -> Register:
         return self.shuffle(self.gathered([scalar], lanes), [0] * lanes)
 
@@ -137,8 +140,12 @@ class Code:
         return base
 
     def load(self, pointer: Register, element: str, lanes: int = 0, *, invariant: bool = False) -> Register:
-        note = ", !invariant.load !1" * invariant
+        note = ", !invariant.load !0" * invariant
         return self.emit(f"load {vector_type(element, lanes)}, {pointer}, align 1{note}", element, lanes)
+
+    def reload(self, pointer: Register, element: str, lanes: int) -> Register:
+        """A load that LLVM neither shares nor moves. It becomes part of the instruction that uses it."""
+        return self.emit(f"load volatile {vector_type(element, lanes)}, {pointer}, align 1", element, lanes)
 
     def store(self, pointer: Register, value: Register) -> None:
         self.do(f"store {value}, {pointer}, align 1")
@@ -171,7 +178,7 @@ class Code:
         label, condition = self._name(), list[Register]()
         self._lines += [f"br label %{label}", f"{label}:"]
         yield condition
-        self._lines += [f"br {condition[0]}, label %{label}, label %{label}.end, !llvm.loop !2", f"{label}.end:"]
+        self._lines += [f"br {condition[0]}, label %{label}, label %{label}.end", f"{label}.end:"]
 
     @contextlib.contextmanager
     def when(self, condition: Register) -> Iterator[None]:
@@ -202,4 +209,4 @@ class Variable(NamedTuple):
 
 def module(definitions: Iterable[str], declarations: Iterable[str]) -> str:
     attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "no-builtins" }'
-    return "\n".join([*definitions, *sorted(declarations), attributes, METADATA, "!2 = distinct !{!2, !0}\n"])
+    return "\n".join([*definitions, *sorted(declarations), attributes, "!0 = !{}\n"])

@@ -20,13 +20,16 @@ from ..._arithmetic.wide import Wide
 from ..._arrays.planes import Plane, planes, sum_codes, sum_products
 from ..._arrays.qarray import QArray
 from ..._arrays.qparams import reach
+from ..._arrays.window import Window
 from ..._core.operator import EIGHT_BIT, Shape
 from ..._ops.conv import Conv
 from ..._ops.conv_reference import is_depthwise
 from ..._ops.linear import Linear
 from ..._ops.matmul import BatchMatmul
 from .kernels.depthwise import MOST_TAPS, Depthwise
-from .kernels.product import Product, Tile
+from .kernels.product import Product
+from .kernels.tile import Tile
+from .kernels.winograd import Winograd
 from .machine import InstructionSet
 from .memory import row_major
 
@@ -75,7 +78,7 @@ def _dense(instructions: InstructionSet, _: Linear, x: Plane, kernel: Plane) -> 
     *leading, depth = x.codes.shape
     values, zero, weights = _encoded(instructions, x, kernel)
     shape, strides = (*leading, weights.shape[1]), row_major(leading, depth)
-    total = _product(instructions, values, weights[None, None], shape, strides, (0,) * len(leading))
+    total = _product(instructions, values, weights[None, None], shape, strides, (0,) * len(leading), (), x.codes.dtype == np.int8)
     return _less_zero_point(total, zero, weights, (0,))
 
 
@@ -106,16 +109,20 @@ def _convolve(instructions: InstructionSet, op: Conv, x: Plane, kernel: Plane) -
     if depthwise:
         plan = Depthwise.of(instructions, (*pixels, outputs), window)
         return sums_p.bind(values, plan.packed(weights[:, :, 0].astype(np.int16)), plan=plan)
+    narrow = x.codes.dtype == np.int8
+    if narrow and values.dtype == np.int16 and groups == 1 and window.unpadded() == Window((3, 3)):
+        if winograd := Winograd.of(instructions, (*pixels, outputs), depth):
+            return sums_p.bind(values, *winograd.packed(weights), plan=winograd)
     example, line, pixel, _ = row_major(values.shape)
     strides = (example, line * window.strides[0], pixel * window.strides[1])
     taps = [(height, line * window.dilation[0]), (width, pixel * window.dilation[1])]
     if groups == 1 and window.dilation[1] == 1:  # then a line of the window is one run
         matrices = weights.reshape(1, height, width * depth, outputs)
-        total = _product(instructions, values, matrices, (*pixels, outputs), strides, (0, 0, 0), taps[:1])
+        total = _product(instructions, values, matrices, (*pixels, outputs), strides, (0, 0, 0), taps[:1], narrow)
     else:
         matrices = weights.reshape(window.area, depth, groups, -1).transpose(2, 0, 1, 3)
         shape = (*pixels, groups, outputs // groups)
-        total = _product(instructions, values, matrices, shape, (*strides, depth), (0, 0, 0, 1), taps)
+        total = _product(instructions, values, matrices, shape, (*strides, depth), (0, 0, 0, 1), taps, narrow)
     return _less_zero_point(total.reshape(*pixels, outputs), zero, weights, (0, 1, 2))
 
 
@@ -149,12 +156,15 @@ def _product(
     strides: Shape,
     matrix_strides: Shape,
     taps: Sequence[tuple[int, int]] = (),
+    may_pair: bool = False,
 ) -> jax.Array:
-    """The weights are (matrices, runs, run, channels); the rest is as in `Product`."""
+    """The weights are (matrices, runs, run, channels), and the rest is as in `Product`.
+
+    Only the steps of 8-bit codes may pair, since a weight is then added to them in 16 bits.
+    """
     pixels = math.prod(size for size, stride in zip(shape, matrix_strides) if stride == 0)
-    group, (_, runs, run, channels) = 4 if values.dtype.itemsize == 1 else instructions.word_group, weights.shape
-    tile = Tile.fitting(instructions, pixels, channels, runs * (run + -run % group), group)
-    if values.dtype == np.int16 and pixels > _FEW_PIXELS:
-        weights = weights.astype(np.int16)
-    plan = Product(shape, strides, matrix_strides, tuple(taps), run, tile)
-    return sums_p.bind(values, tile.packed(weights), plan=plan)
+    group = 4 if values.dtype.itemsize == 1 else instructions.word_group
+    widens = values.dtype == np.int16 and pixels > _FEW_PIXELS
+    tile = Tile.fitting(instructions, pixels, weights.shape[1:], group, may_pair and widens)
+    plan = Product(shape, strides, matrix_strides, tuple(taps), weights.shape[2], tile)
+    return sums_p.bind(values, *tile.packed(weights.astype(np.int16) if widens else weights), plan=plan)

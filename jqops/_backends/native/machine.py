@@ -27,6 +27,8 @@ class InstructionSet:
     registers: int = 16
     # The type of the activations in its four-way sum of products with int8 weights, if it has one.
     byte_type: str | None = None
+    # Whether it multiplies so much more slowly than it adds that two additions for one product are a gain.
+    pairs: bool = False
 
     @property
     def is_x86(self) -> bool:
@@ -87,10 +89,13 @@ INSTRUCTION_SETS = {
         InstructionSet("avx-vnni", ("avx2", "avxvnni"), 8, 16, "uint8"),
         InstructionSet("avx512", _AVX512, 16, 32),
         InstructionSet("avx2", ("avx2",), 8, 16),
+        InstructionSet("avx2-paired", ("avx2",), 8, 16, pairs=True),
         InstructionSet("neon-dot", ("dotprod",), 4, 32, "int8"),
         InstructionSet("portable"),
     )
 }
+# CPUs with three vector adders, but one integer multiplier.
+_ONE_MULTIPLIER = ("znver1", "znver2")
 _COMPILING = threading.Lock()
 
 
@@ -119,8 +124,14 @@ def supported() -> list[str]:
     return [name for name, each in INSTRUCTION_SETS.items() if _host_features().issuperset(each.features)]
 
 
+@functools.cache
+def _fastest() -> str:
+    name = supported()[0]
+    return "avx2-paired" if name == "avx2" and _llvm().get_host_cpu_name() in _ONE_MULTIPLIER else name
+
+
 def chosen() -> InstructionSet:
-    name = os.environ.get("JQOPS_INSTRUCTIONS") or supported()[0]
+    name = os.environ.get("JQOPS_INSTRUCTIONS") or _fastest()
     if name not in supported():
         raise ValueError(f"JQOPS_INSTRUCTIONS is {name!r}, but this CPU runs {supported()}. Choose one, or unset it.")
     return INSTRUCTION_SETS[name]
@@ -143,11 +154,12 @@ def optimized(text: str, machine: Any) -> Any:
     module = llvm.parse_assembly(text, llvm.create_context())  # the global context never frees its constants
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_vectorization = options.loop_interleaving = options.slp_vectorization = False
-    builder = llvm.create_pass_builder(machine, options)
-    passes = builder.getModulePassManager()
-    passes.run(module, builder)
+    # The loops come as they should run. LLVM's other passes would reorder their sums, and spill registers.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     passes.close()
     return module
 

@@ -16,7 +16,7 @@ from ..machine import InstructionSet
 from ..memory import View
 from .kernel import BEGIN, END, Kernel, Place, Store, power_of_two, tile_count
 from .lanes import cost
-from .product import Tile
+from .tile import Tile
 
 # The window is unrolled, so a larger one goes to the loops of a grouped convolution.
 MOST_TAPS = 256
@@ -101,11 +101,11 @@ class Depthwise:
         totals, size = [[literal(0, "i32", tile.lanes)] * 2 for _ in range(tile.rows)], tile.lanes * tile.group
         for read in sorted(uses):
             pointers = [kernel.at(corner, (y, strides[0]), (x, strides[1])) for x, y in read]
-            a, *b = (kernel.load(pointer, "i16", tile.width, invariant=True) for pointer in pointers)
+            a, *b = (kernel.reload(pointer, "i16", tile.width) for pointer in pointers)
             for half in (0, 1):
                 lanes = order[half * tile.lanes :][: tile.lanes]
                 values = kernel.shuffle(a, (lane + tile.width * at for lane in lanes for at in range(tile.group)), *b)
                 for pixel, number in uses[read]:
-                    factors = kernel.load(kernel.at(weights, (2 * number + half, 2 * size)), "i16", size)
+                    factors = kernel.reload(kernel.at(weights, (2 * number + half, 2 * size)), "i16", size)
                     totals[pixel][half] = kernel.instructions.dot(kernel, totals[pixel][half], values, factors)
         return [kernel.shuffle(low, map(order.index, range(tile.width)), high) for low, high in totals]

@@ -78,9 +78,7 @@ class Lanes:
         if stride == 0:
             value = code.splat(code.load(pointer, element, invariant=True), self.width)
         elif stride == view.dtype.itemsize:
-            value = code.load(pointer, element, self.count, invariant=True)
-            if self.count < self.width:
-                value = code.shuffle(value, (min(lane, self.count) for lane in range(self.width)), _zeros(value))
+            value = code.widened(code.load(pointer, element, self.count, invariant=True), self.width)
         else:
             pointers = (code.at(pointer, (lane, stride)) for lane in range(self.count))
             value = code.gathered([code.load(each, element, invariant=True) for each in pointers], self.width)
