@@ -79,7 +79,9 @@ def checked_context(
     if out is None and not _any_quantized(operands):
         if implementation not in (None, "xla"):
             kernels = "Pallas" if wants_pallas(implementation) else implementation
-            raise op.error(f"the {kernels} kernels are integer kernels. Quantize the operands, or drop implementation=.")
+            raise op.error(
+                f"the {kernels} kernels are integer kernels. Quantize the operands, or drop implementation=."
+            )
         return context
     _check_operands(op, operands)
     if not op.runs_on(context.target):

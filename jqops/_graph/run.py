@@ -98,8 +98,7 @@ def _evaluate(
         values = {index: structure.tensors[index].holding(data) for index, data in constants.items()}
         for index, x in zip(structure.inputs, inputs):
             values[index] = entering(structure, structure.tensors[index], x, request.differentiable)
-        size = next((values[index].shape[0] for index in batch.batched_inputs(folded) if values[index].ndim), None)
-        return run_structure(folded, values, size)
+        return run_structure(folded, values)
 
     return [*map(data_of, at_any_batch_size(structure, run, inputs))]
 

@@ -120,7 +120,7 @@ def adaptive_avg_pool1d(
         output_size: the width of the result, which is never packed.
         out: by default, the input's parameters.
         target: whose arithmetic to use.
-        implementation: None for the fastest known, "xla", or "pallas" for width 1.
+        implementation: None for the fastest known, "native", "xla", or "pallas" for width 1.
 
     >>> import jqops as jq
     >>> jq.adaptive_avg_pool1d(jq.QArray([[[0, 3, 6, 9, 12]]], jq.QParams(1.0)), 2).codes

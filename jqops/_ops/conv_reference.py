@@ -71,19 +71,10 @@ def _by_slices(x: Plane, kernel: Plane, window: Window) -> jax.Array:
 
 
 def _depthwise(x: Plane, kernel: Plane, window: Window) -> jax.Array:
-    codes, weights, offset = depthwise_terms(x, kernel)
-    # Unless the input is stored first, XLA computes it again for every tap.
-    return sum_taps(materialize(window.pad(codes, x.zero_point)), weights, window) - offset
-
-
-def depthwise_terms(x: Plane, kernel: Plane) -> tuple[jax.Array, Value, Value]:
-    """The input's codes for each output channel, the int32 weights, and what the input's zero point adds."""
     weights = kernel.codes.astype(np.int32) - kernel.zero_point
     multiplier = weights.shape[3] // x.codes.shape[3]
     codes = jnp.repeat(x.codes, multiplier, axis=3) if multiplier > 1 else x.codes
-    return codes, weights, x.zero_point * weights.sum((0, 1), dtype=np.int32, keepdims=True)
-
-
-def sum_taps(padded: jax.Array, weights: Value, window: Window) -> jax.Array:
-    products = (tap.astype(np.int32) * weights[at][None, None] for at, tap in window.taps(padded))
-    return functools.reduce(operator.add, products)
+    # Unless the input is stored first, XLA computes it again for every tap.
+    taps = window.taps(materialize(window.pad(codes, x.zero_point)))
+    total = functools.reduce(operator.add, (tap.astype(np.int32) * weights[at][None, None] for at, tap in taps))
+    return total - x.zero_point * weights.sum((0, 1), dtype=np.int32, keepdims=True)

@@ -101,9 +101,8 @@ def apply_observed(
 ) -> QArray:
     x, kernel, *biases = without_gradient([operand.frozen() for operand in operands])
     words = jax.ShapeDtypeStruct(result_shape(op, *operands), np.int32)
-    total = dispatch(
-        op, "accumulate", x, kernel, like=Wide(words, words) if np.int16 in (x.dtype, kernel.dtype) else words
-    )
+    like = Wide(words, words) if np.int16 in (x.dtype, kernel.dtype) else words
+    total = dispatch(op, "accumulate", x, kernel, like=like, name="xla" if implementation == "xla" else None)
     qparams = out.choose(activate(real_sums(op.biased(total, x, kernel, *biases)[0], x, kernel), op.activation))
     if implementation not in (None, "xla") or not isinstance(total, jax.Array):
         return apply(op, *operands, out=qparams, target=target, implementation=implementation)

@@ -102,7 +102,7 @@ def dense(
         bias_bits: the width of the bias and the accumulator with an int16 input, which changes the
             rounding: 64 unless the bias is an int32 array, or 32.
         target: whose arithmetic to use.
-        implementation: None for the fastest known, "xla" or "pallas". The codes are the same.
+        implementation: None for the fastest known, "native", "xla" or "pallas". The codes are the same.
 
     >>> import jqops as jq
     >>> x = jq.quantize([[1.0, 2.0]], jq.QParams(0.1))

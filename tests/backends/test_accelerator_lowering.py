@@ -48,8 +48,9 @@ def test_an_export_holds_the_formulation_of_its_own_platform(captured):
             return jq.capture(convolve, codes).export(platforms=platforms)
         return jax.export.export(jax.jit(convolve), platforms=platforms)(codes)
 
-    def dots(*platforms):
-        return sorted(re.findall(r"stablehlo\.dot_general.*: \(tensor<\w+x(\w+)>", exported(*platforms).mlir_module()))
+    def high_products(*platforms):
+        return "mulhi" in exported(*platforms).mlir_module()
 
-    assert (dots("cuda"), dots("cpu"), dots("cpu", "cuda")) == (["i8"], ["f32"], ["f32", "i8"])
+    assert (high_products("cuda"), high_products("cpu")) == (False, True)
+    assert "xf32" not in "".join(re.findall(r"stablehlo\.dot_general.*", exported("cpu", "cuda").mlir_module()))
     np.testing.assert_array_equal(exported("cuda", "cpu").call(codes), convolve(codes), strict=True)

@@ -11,7 +11,7 @@ import pytest
 import jqops as jq
 from jqops import layouts
 from jqops._core.apply import apply
-from jqops._core.backend import BACKENDS, Backend
+from jqops._core.backend import BACKENDS
 from jqops._core.operator import Codes
 from jqops._ops.linear_call import Observed
 from jqops._ops.matmul import Dense
@@ -20,6 +20,7 @@ from tests.support import random_kernel
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 RNG = np.random.default_rng(0)
 IN, OUT = jq.QParams(0.02, 5), jq.QParams(0.03, -7)
+OBSERVED = Observed(lambda reals: OUT.replace(scale=jnp.abs(reals).max() / 100))
 
 
 def linear(function, shape, out=OUT, **options):
@@ -42,24 +43,25 @@ def packed_pool(layout):
 
 # The input's shape, the layer, and the back ends that have a rule for it.
 CASES = {
-    "dense": ((3, 9), linear(jq.dense, (9, 5), activation="relu"), "xla pallas"),
-    "raw sums": ((3, 9), linear(jq.dense, (9, 5), "accumulator"), "xla pallas"),
-    "observed": ((3, 9), linear(jq.dense, (9, 5), Observed(lambda reals: OUT)), "xla pallas"),
+    "dense": ((3, 9), linear(jq.dense, (9, 5), activation="relu"), "native pallas"),
+    "raw sums": ((3, 9), linear(jq.dense, (9, 5), "accumulator"), "native pallas"),
+    "observed": ((3, 9), linear(jq.dense, (9, 5), OBSERVED), "native pallas"),
+    "observed image": ((2, 4, 4, 3), linear(jq.conv2d, (1, 1, 3, 5), OBSERVED), "native"),
     "batch_matmul": (
         (2, 3, 9),
         lambda x, _, **how: jq.batch_matmul(x, x, transpose_b=True, out=OUT, **how),
-        "xla pallas",
+        "native pallas",
     ),
-    "pointwise": ((2, 4, 4, 3), linear(jq.conv2d, (1, 1, 3, 10)), "xla pallas"),
-    "patches": ((2, 4, 4, 9), linear(jq.conv2d, (3, 3, 9, 4)), "xla"),
-    "depthwise": ((2, 4, 4, 3), linear(jq.conv2d, (2, 2, 1, 3), groups=3), "xla"),
-    "transposed": ((2, 2, 2, 3), linear(jq.conv_transpose2d, (2, 2, 3, 2), strides=2), "xla"),
-    "global average": ((2, 6, 6, 3), plain(jq.global_avg_pool2d, out=OUT), "xla pallas"),
+    "pointwise": ((2, 4, 4, 3), linear(jq.conv2d, (1, 1, 3, 10)), "native pallas"),
+    "patches": ((2, 4, 4, 9), linear(jq.conv2d, (3, 3, 9, 4)), "native xla"),
+    "depthwise": ((2, 4, 4, 3), linear(jq.conv2d, (2, 2, 1, 3), groups=3), "native xla"),
+    "transposed": ((2, 2, 2, 3), linear(jq.conv_transpose2d, (2, 2, 3, 2), strides=2), "native"),
+    "global average": ((2, 6, 6, 3), plain(jq.global_avg_pool2d, out=OUT), "native pallas"),
     "global maximum": ((2, 6, 6, 3), plain(jq.global_max_pool2d), "pallas"),
-    "chunks": ((2, 3, 70), packed_pool("ncw-32c64w-2d"), "xla pallas"),
-    "other blocks": ((2, 3, 70), packed_pool(layouts.Layout("ncw", "n c w/8 | w%8")), "xla pallas"),
-    "mean": ((2, 70), lambda x, _, **how: jq.mean(x, 1, out=OUT), "xla"),
-    "average pool": ((2, 6, 6, 3), lambda x, _, **how: jq.avg_pool2d(x, 6), "xla"),
+    "chunks": ((2, 3, 70), packed_pool("ncw-32c64w-2d"), "native pallas"),
+    "other blocks": ((2, 3, 70), packed_pool(layouts.Layout("ncw", "n c w/8 | w%8")), "native pallas"),
+    "mean": ((2, 70), lambda x, _, **how: jq.mean(x, 1, out=OUT), "native"),
+    "average pool": ((2, 6, 6, 3), lambda x, _, **how: jq.avg_pool2d(x, 6), "native"),
 }
 
 
@@ -91,7 +93,7 @@ def test_it_gives_what_the_reference_gives(backend, name):
     with watched(BACKENDS[backend], used := set()):
         program, xs = everything(name, backend)
     assert used
-    with mock.patch.dict(BACKENDS["xla"].rules, clear=True):
+    with mock.patch.dict(BACKENDS["xla"].rules, clear=True), mock.patch.dict(BACKENDS["native"].rules, clear=True):
         reference, _ = everything(name, "xla")
     (*codes, gradients), (*wanted_codes, wanted_gradients) = (each.compile()(xs, 1.0) for each in (program, reference))
     for actual, expected in zip(codes, wanted_codes):
@@ -108,25 +110,6 @@ def test_the_cases_reach_every_rule(backend):
             if backend in CASES[name][2].split():
                 everything(name, backend)
     assert used == set(BACKENDS[backend].rules)
-
-
-def test_a_new_back_end_is_preferred_where_it_suits_the_platform():
-    """Its rule is an FFI call that is only lowered, as a native kernel's would be."""
-
-    def native(op, context, x, *_):
-        result = jax.ShapeDtypeStruct((len(x.codes), 5), context.out.dtype)
-        return Codes(jax.ffi.ffi_call("native_dense", result)(x.codes))
-
-    def layer(codes):
-        return jq.dense(jq.QArray(codes, IN), random_kernel(RNG, (9, 5)), out=OUT).codes
-
-    others = dict(BACKENDS)
-    with mock.patch.dict(BACKENDS, clear=True):
-        Backend("native", suits=lambda platform: platform.cpu).computes("integer", Dense)(native)
-        BACKENDS.update(others)
-        traced = jax.jit(layer).trace(np.zeros((3, 9), np.int8))
-    texts = [traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cpu", "cuda")]
-    assert ["native_dense" in text for text in texts] == [True, False]
 
 
 def test_a_subclass_that_overrides_a_method_does_not_inherit_its_rule():

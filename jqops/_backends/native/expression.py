@@ -109,7 +109,9 @@ def load(view: View, known: tuple[int, int] | None = None) -> Expression:
 
 
 def scalar(value: Any, dtype: np.dtype) -> Expression:
-    return Expression("scalar", dtype, detail=dtype.type(value), known=(int(value),) * 2 if dtype.kind in "iu" else None)
+    return Expression(
+        "scalar", dtype, detail=dtype.type(value), known=(int(value),) * 2 if dtype.kind in "iu" else None
+    )
 
 
 def constant(array: np.ndarray) -> Expression:
@@ -146,7 +148,9 @@ def _bounded(name: str, a: Expression, b: Expression) -> Expression:
     function = _MONOTONIC.get(name)
     if name == "shift_right_arithmetic" and a.dtype.kind == "i" and b.bounds[0] >= 0:
         function = operator.rshift
-    corners = [function(*pair) for pair in itertools.product(a.bounds, b.bounds)] if function else [-math.inf]
+    corners: list[Any] = (
+        [function(*pair) for pair in itertools.product(a.bounds, b.bounds)] if function else [-math.inf]
+    )
     if name == "and" and b.bounds[0] >= 0:
         corners = [0, b.bounds[1]]
     (least, most), known = limits(a.dtype), (min(corners), max(corners))

@@ -107,7 +107,9 @@ class Fusion:
                 ranges = [kept[::-1] if axis in params["dimensions"] else kept for axis, kept in enumerate(whole)]
                 return self._moved(first, shape, lambda view: view.sliced(ranges))
             case "slice":
-                ranges = [*map(range, params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(shape))]
+                ranges = [
+                    *map(range, params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(shape))
+                ]
                 return self._moved(first, shape, lambda view: view.sliced(ranges))
             case "gather":
                 table, index = self._in_memory(first), arrays[1]
@@ -117,8 +119,7 @@ class Fusion:
             case "concatenate":
                 return self._joined(arrays, params["dimension"], result)
         assert name == sums_p.name
-        x, *weights = arrays
-        views = [self._in_memory(x, with_room=params["plan"].reads_past_the_end), *map(self._in_memory, weights)]
+        views = [self._in_memory(first, params["plan"].reads_past_the_end), *map(self._in_memory, arrays[1:])]
         return _Array(Expression("sums", INT32, detail=_Sums(params["plan"], views)), shape, shape)
 
     def _array(self, x: Any) -> _Array:

@@ -78,7 +78,9 @@ def _dense(instructions: InstructionSet, _: Linear, x: Plane, kernel: Plane) -> 
     *leading, depth = x.codes.shape
     values, zero, weights = _encoded(instructions, x, kernel)
     shape, strides = (*leading, weights.shape[1]), row_major(leading, depth)
-    total = _product(instructions, values, weights[None, None], shape, strides, (0,) * len(leading), (), x.codes.dtype == np.int8)
+    total = _product(
+        instructions, values, weights[None, None], shape, strides, (0,) * len(leading), (), x.codes.dtype == np.int8
+    )
     return _less_zero_point(total, zero, weights, (0,))
 
 
@@ -110,9 +112,9 @@ def _convolve(instructions: InstructionSet, op: Conv, x: Plane, kernel: Plane) -
         plan = Depthwise.of(instructions, (*pixels, outputs), window)
         return sums_p.bind(values, plan.packed(weights[:, :, 0].astype(np.int16)), plan=plan)
     narrow = x.codes.dtype == np.int8
-    if narrow and values.dtype == np.int16 and groups == 1 and window.unpadded() == Window((3, 3)):
-        if winograd := Winograd.of(instructions, (*pixels, outputs), depth):
-            return sums_p.bind(values, *winograd.packed(weights), plan=winograd)
+    plain = narrow and values.dtype == np.int16 and groups == 1 and window.unpadded() == Window((3, 3))
+    if plain and (winograd := Winograd.of(instructions, (*pixels, outputs), depth)):
+        return sums_p.bind(values, *winograd.packed(weights), plan=winograd)
     example, line, pixel, _ = row_major(values.shape)
     strides = (example, line * window.strides[0], pixel * window.strides[1])
     taps = [(height, line * window.dilation[0]), (width, pixel * window.dilation[1])]

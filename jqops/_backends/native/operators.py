@@ -53,7 +53,9 @@ def _integer(op: Operator, context: Context, *operands: Operand) -> Codes:
 
 
 def _accumulate(op: Linear, x: QArray, kernel: QArray) -> Any:
-    return _one_call(op, lambda instructions, *given: linear.accumulate(instructions, op, *given), op.accumulate, (x, kernel))
+    return _one_call(
+        op, lambda instructions, *given: linear.accumulate(instructions, op, *given), op.accumulate, (x, kernel)
+    )
 
 
 def _one_call(op: Operator, compute: Callable[..., Any], reference: Callable[..., Any], operands: Any) -> Any:
@@ -98,4 +100,4 @@ def with_data(operands: Any, data: dict[int, Any]) -> list[Operand]:
 # Alone, any other operator is faster in XLA, which fuses it with its neighbours.
 NATIVE = Backend("native", suits=_suits, otherwise=_integer)
 NATIVE.computes("integer", Dense, BatchMatmul, Conv, Sum, AvgPool, BlockedAverage)(_integer)
-NATIVE.computes("accumulate", Dense, BatchMatmul, Conv)(_accumulate)
+NATIVE.computes("accumulate", Dense, Conv)(_accumulate)

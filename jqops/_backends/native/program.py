@@ -26,10 +26,14 @@ class Launch(NamedTuple):
     shared: bool
     # The number of a base and an offset, for each operand.
     operands: list[tuple[int, int]]
+    buffers: list[Buffer | None]
 
 
 class Program:
     """What one call runs on one slice of its data. `buffers` are the call's operands, then its results."""
+
+    # After each buffer in scratch memory, for the kernels that read whole vectors past its end.
+    room = ALIGNMENT
 
     def __init__(self, instructions: InstructionSet, kernels: Sequence[Kernel], buffers: Sequence[Buffer]) -> None:
         self.instructions, self.work = instructions, sum(kernel.work for kernel in kernels)
@@ -37,8 +41,8 @@ class Program:
         lives: dict[Buffer, tuple[int, int]] = {}
         for at, kernel in enumerate(kernels):
             lives.update({each: (lives.get(each, (at,))[0], at) for each in kernel.buffers if each not in places})
-        offsets, self.scratch_bytes = planned(lives, room=ALIGNMENT)
-        places.update({buffer: (SCRATCH, offset) for buffer, offset in offsets.items()})
+        self.scratch, self.scratch_bytes = planned(lives, self.room)
+        places.update({buffer: (SCRATCH, offset) for buffer, offset in self.scratch.items()})
 
         self.constants = _aligned_zeros(sum(kernel.constant_bytes for kernel in kernels))
         self.launches: list[Launch] = []
@@ -49,7 +53,8 @@ class Program:
                 self.constants[start + offset :][: buffer.size] = np.ravel(buffer.data).view(np.uint8)  # type: ignore[arg-type]
             name = names.setdefault(kernel.text(f"void @NAME({SIGNATURE})"), f"kernel{len(names)}")
             operands = [(CONSTANTS, start), *(places[buffer] for buffer in kernel.buffers)]
-            self.launches.append(Launch(name, kernel.items, kernel.items > 1 and kernel.work >= _WORTH_SHARING, operands))
+            shared = kernel.items > 1 and kernel.work >= _WORTH_SHARING
+            self.launches.append(Launch(name, kernel.items, shared, operands, [None, *kernel.buffers]))
             start += kernel.constant_bytes
         declarations = {line for kernel in kernels for line in kernel.declarations}
         self.text = code.module((text.replace("@NAME", f"@{name}", 1) for text, name in names.items()), declarations)
@@ -57,7 +62,7 @@ class Program:
     @functools.cached_property
     def key(self) -> int:
         """A hash of the content, by which a compiled or cached XLA program finds this one."""
-        digest = hashlib.sha256(repr((self.instructions, self.text, self.launches)).encode())
+        digest = hashlib.sha256(repr((self.instructions, self.text, [each[:4] for each in self.launches])).encode())
         digest.update(self.constants.data)
         return int.from_bytes(digest.digest()[:8], signed=True)
 

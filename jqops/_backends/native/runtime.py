@@ -163,7 +163,7 @@ def _slice() -> str:
     counts = [code.load(_member(code, _FRAME, kind, size), "i64") for kind, size, _ in kinds]
     total = code.binary("add", *counts)
     bases = code.emit(f"alloca ptr, {code.binary('add', total, FIRST_BUFFER)}", "ptr")
-    for (kind, _, members), count, before in zip(kinds, counts, (0, counts[0])):
+    for (kind, _, members), count, before in zip(kinds, counts, (literal(0), counts[0])):
         with code.loop(count) as index:
             buffer = _word(code, code.load(_member(code, _FRAME, kind, members), "ptr"), index, "ptr")
             at = code.sum((index, 1), (before, 1))
@@ -178,7 +178,9 @@ def _slice() -> str:
     code.store(code.at(bases, (1, 8)), code.binary("add", memory, own))
     with code.loop(_word(code, program, Loaded.COUNT)) as index:
         launch = code.at(_word(code, program, Loaded.LAUNCHES, "ptr"), (index, 32))
-        function, items, shared, operands = (_word(code, launch, *each) for each in enumerate(("ptr", "i64", "i64", "ptr")))
+        function, items, shared, operands = (
+            _word(code, launch, *each) for each in enumerate(("ptr", "i64", "i64", "ptr"))
+        )
         together = code.binary("icmp ugt", code.binary("mul", shared, helpers), 1)
         with code.when(together):
             code.call("@share", "void", 0, _FRAME, helpers, literal(_CHUNKS), function, bases, operands, items)
@@ -201,11 +203,16 @@ def _slices() -> str:
 def _handler() -> str:
     code = Code()
     _describe(code)
-    settings, state = _settings(code), {"stage": literal(ffi.INSTANTIATE, "i32"), "type_id": Register("@type_id", "ptr")}
+    settings, state = (
+        _settings(code),
+        {"stage": literal(ffi.INSTANTIATE, "i32"), "type_id": Register("@type_id", "ptr")},
+    )
     with code.when(code.binary("icmp eq", code.load(_member(code, _FRAME, "CallFrame.stage"), "i32"), ffi.INSTANTIATE)):
         program = code.call(code.load(Register("@find", "ptr"), "ptr").name, "ptr", 0, _word(code, settings, KEY))
         with code.when(code.binary("icmp eq", program, NULL)):
-            code.leave(_ask(code, "Error_Create", message=Register("@missing", "ptr"), errc=literal(ffi.NOT_FOUND, "i32"))[0])
+            code.leave(
+                _ask(code, "Error_Create", message=Register("@missing", "ptr"), errc=literal(ffi.NOT_FOUND, "i32"))[0]
+            )
         code.leave(_ask(code, "State_Set", **state, state=program)[0])
     error, answer = _ask(code, "State_Get", **state)
     with code.when(code.binary("icmp ne", error, NULL)):
@@ -217,17 +224,19 @@ def _handler() -> str:
 def _describe(code: Code) -> None:
     """Answers the call by which XLA asks for the handler's version."""
     extension = code.load(_member(code, _FRAME, "CallFrame.extension_start"), "ptr")
-    with code.when(code.binary("icmp ne", extension, NULL)):
-        with code.when(code.binary("icmp eq", _word(code, extension, 1, "i32"), ffi.METADATA_EXTENSION)):
-            metadata = code.load(_member(code, extension, "Metadata_Extension.metadata"), "ptr")
-            version = _member(code, metadata, "Metadata.api_version")
-            code.store(version, literal(24))
-            code.store(code.at(version, (1, 8)), NULL)
-            for name, number in zip(("major", "minor"), ffi.VERSION):
-                code.store(_member(code, version, f"Api_Version.{name}_version"), literal(number, "i32"))
-            code.store(_member(code, metadata, "Metadata.traits"), literal(0, "i32"))
-            code.store(_member(code, metadata, "Metadata.state_type_id"), code.load(Register("@type_id", "ptr"), "i64"))
-            code.leave(NULL)
+    with (
+        code.when(code.binary("icmp ne", extension, NULL)),
+        code.when(code.binary("icmp eq", _word(code, extension, 1, "i32"), ffi.METADATA_EXTENSION)),
+    ):
+        metadata = code.load(_member(code, extension, "Metadata_Extension.metadata"), "ptr")
+        version = _member(code, metadata, "Metadata.api_version")
+        code.store(version, literal(24))
+        code.store(code.at(version, (1, 8)), NULL)
+        for name, number in zip(("major", "minor"), ffi.VERSION):
+            code.store(_member(code, version, f"Api_Version.{name}_version"), literal(number, "i32"))
+        code.store(_member(code, metadata, "Metadata.traits"), literal(0, "i32"))
+        code.store(_member(code, metadata, "Metadata.state_type_id"), code.load(Register("@type_id", "ptr"), "i64"))
+        code.leave(NULL)
 
 
 def _set_patience(code: Code, microseconds: Register) -> None:
@@ -239,15 +248,17 @@ def _execute(code: Code, program: Register, settings: Register) -> None:
     """The first slices go whole to a thread each. The threads share each kernel of the others."""
     examples, in_slice, apart, wanted = (_word(code, settings, each) for each in (EXAMPLES, IN_SLICE, APART, THREADS))
     count, done = code.variable(literal(1)), code.variable(literal(0))
-    with code.when(code.binary("icmp ugt", wanted, 1)):
-        with code.when(code.binary("icmp eq", threads.change(code, "xchg", threads.field(code, threads.OWNED), 1), 0)):
-            count.set(wanted)
-            _set_patience(code, _word(code, settings, PATIENCE))
-            with code.when(code.binary("icmp ne", apart, 0)):
-                code.store(job := code.stack(16), program)
-                code.store(code.at(job, (1, 8)), literal(0))
-                code.call("@share", "void", 0, _FRAME, wanted, literal(1), Register("@slices", "ptr"), _FRAME, job, wanted)
-                done.set(apart)
+    with (
+        code.when(code.binary("icmp ugt", wanted, 1)),
+        code.when(code.binary("icmp eq", threads.change(code, "xchg", threads.field(code, threads.OWNED), 1), 0)),
+    ):
+        count.set(wanted)
+        _set_patience(code, _word(code, settings, PATIENCE))
+        with code.when(code.binary("icmp ne", apart, 0)):
+            code.store(job := code.stack(16), program)
+            code.store(code.at(job, (1, 8)), literal(0))
+            code.call("@share", "void", 0, _FRAME, wanted, literal(1), Register("@slices", "ptr"), _FRAME, job, wanted)
+            done.set(apart)
     slices = code.binary("udiv", code.sum((examples, 1), (in_slice, 1), (-1, 1)), in_slice)
     with code.when(code.binary("icmp ult", done.get(), slices)), code.loop(slices, done.get()) as number:
         code.call("@slice", "void", 0, _FRAME, program, as_register(number), literal(0), count.get())

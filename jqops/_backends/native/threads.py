@@ -54,7 +54,9 @@ def _drain() -> str:
             count, chunks, items = (read(code, field(code, each)) for each in (_THREADS, _CHUNKS, _ITEMS))
             chunk = code.binary("sub", code.binary("mul", code.binary("add", queue, 1), chunks), left.get())
             total = code.binary("mul", count, chunks)
-            begin, end = (code.binary("udiv", code.binary("mul", code.binary("add", chunk, n), items), total) for n in (0, 1))
+            begin, end = (
+                code.binary("udiv", code.binary("mul", code.binary("add", chunk, n), items), total) for n in (0, 1)
+            )
             with code.when(code.binary("icmp ult", begin, end)):
                 function, *arguments = (code.load(field(code, each), "ptr") for each in (_FUNCTION, _FIRST, _SECOND))
                 code.call(function.name, "void", 0, *arguments, begin, end)
@@ -98,7 +100,8 @@ def _share(code: Code, x86: bool) -> str:
     with code.repeat() as while_:
         _relax(code, x86)
         while_.append(code.binary("icmp ult", read(code, field(code, _DONE)), code.binary("mul", threads, chunks)))
-    return code.text("internal void @share(ptr %frame, i64 %threads, i64 %chunks, ptr %function, ptr %first, ptr %second, i64 %items)")
+    parameters = "ptr %frame, i64 %threads, i64 %chunks, ptr %function, ptr %first, ptr %second, i64 %items"
+    return code.text(f"internal void @share({parameters})")
 
 
 def _spin(code: Code, x86: bool) -> str:

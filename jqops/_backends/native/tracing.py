@@ -103,7 +103,7 @@ def _constant(equation: Any, operands: list[np.ndarray]) -> Sequence[Any]:
         case "reshape" | "squeeze" if not equation.params.get("dimensions") or equation.primitive.name == "squeeze":
             return [x.reshape(aval.shape)]
         case "broadcast_in_dim" if list(axes := equation.params["broadcast_dimensions"]) == sorted(axes):
-            new = [axis for axis in range(aval.ndim) if axis not in axes]
+            new = tuple(axis for axis in range(aval.ndim) if axis not in axes)
             return [np.broadcast_to(np.expand_dims(x, new), aval.shape)]
     with jax.core.eval_context():
         return [*map(np.asarray, evaluate_equation(equation, operands))]

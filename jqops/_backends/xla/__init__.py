@@ -1,5 +1,5 @@
-"""Formulations that XLA compiles well for one CPU. They do not shard, so any other platform gets the reference."""
+"""What XLA compiles better for one CPU than the reference. It does not shard, so other platforms get the reference."""
 
-from . import arithmetic, conv_gradient, linear, reduce
+from . import arithmetic, conv_gradient
 
-__all__ = ["arithmetic", "conv_gradient", "linear", "reduce"]
+__all__ = ["arithmetic", "conv_gradient"]

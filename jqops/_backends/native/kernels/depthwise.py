@@ -96,7 +96,9 @@ class Depthwise:
         uses = collections.defaultdict(list)
         for pixel, (number, taps) in itertools.product(range(tile.rows), enumerate(self.taps)):
             # A tap past the window has a weight of zero, and may read anything.
-            places = ((min(pixel * window.strides[1] + x * window.dilation[1], last), y * window.dilation[0]) for y, x in taps)
+            places = (
+                (min(pixel * window.strides[1] + x * window.dilation[1], last), y * window.dilation[0]) for y, x in taps
+            )
             uses[tuple(places)].append((pixel, number))
         totals, size = [[literal(0, "i32", tile.lanes)] * 2 for _ in range(tile.rows)], tile.lanes * tile.group
         for read in sorted(uses):

@@ -19,7 +19,7 @@ BEGIN, END = Register("%begin", "i64"), Register("%end", "i64")
 class Place(NamedTuple):
     """A position along some axes, counted in row-major order."""
 
-    index: Index
+    number: Index
     axes: Sequence[int]
 
 
@@ -73,7 +73,7 @@ class Kernel(Code):
         terms, inner, carried = [], 1, 0
         for size, stride in reversed(runs):
             # Each step of an outer axis corrects what the inner one has run on by, so no remainder is needed.
-            terms.append((self._quotient(place.index, inner), stride - carried))
+            terms.append((self._quotient(place.number, inner), stride - carried))
             inner, carried = inner * size, size * stride
         return terms[::-1]
 

@@ -58,14 +58,26 @@ def reduction(kernel: Kernel, name: str, result: View, x: Expression) -> None:
         value = kernel.binary("xor", value, -128) if bytes_ and bytes_.dtype == np.int8 else value
         if len(fresh) < width:
             mask = literals((int(lane in fresh) for lane in range(width)), "i1")
-            value = kernel.select(mask, value, neutral._replace(name="zeroinitializer", element="i8") if bytes_ else neutral)
-        total.set(combine(kernel, name, x.dtype, total.get(), kernel.instructions.byte_sums(kernel, value) if bytes_ else value))
+            value = kernel.select(
+                mask, value, neutral._replace(name="zeroinitializer", element="i8") if bytes_ else neutral
+            )
+        total.set(
+            combine(
+                kernel, name, x.dtype, total.get(), kernel.instructions.byte_sums(kernel, value) if bytes_ else value
+            )
+        )
 
     with kernel.loop(END, BEGIN) as item:
         row, vector = kernel.split(item, rows, 1 if across else vectors)
-        start, total = kernel.tile_start(vector, width, length), kernel.variable(neutral._replace(lanes=width // 4 if bytes_ else width))
+        start, total = (
+            kernel.tile_start(vector, width, length),
+            kernel.variable(neutral._replace(lanes=width // 4 if bytes_ else width)),
+        )
         with contextlib.ExitStack() as loops:
-            places = [Place(row, kept), *(Place(loops.enter_context(kernel.loop(shape[each])), [each]) for each in folded)]
+            places = [
+                Place(row, kept),
+                *(Place(loops.enter_context(kernel.loop(shape[each])), [each]) for each in folded),
+            ]
             if not across:
                 fold(places, start)
             if across and length >= width:
@@ -111,5 +123,7 @@ def _vector_axis(kernel: Kernel, shape: Shape, written: list[View], roots: list[
         return (each * tile_count(shape[axis], width) + 4) / shape[axis]
 
     widths = (min(2 * register, 4 * kernel.instructions.lanes), register, register // 2)
-    choices = [(axis, min(width, power_of_two(shape[axis]))) for axis in reversed(range(len(shape))) for width in widths]
+    choices = [
+        (axis, min(width, power_of_two(shape[axis]))) for axis in reversed(range(len(shape))) for width in widths
+    ]
     return min(choices, key=instructions)

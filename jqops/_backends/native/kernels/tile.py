@@ -58,8 +58,10 @@ class Tile(NamedTuple):
         pairings = (False, True) if may_pair and instructions.pairs else (False,)
         tiles = [
             Tile(rows, vectors, lanes, group * (1 + paired), paired)
-            for rows, vectors, paired in itertools.product(range(1, min(pixels, _MOST_ROWS) + 1), (1, 2, 3, 4, 8), pairings)
-            # Other registers hold a pixel, a product, and the weights that several rows use; or two pixels and two sums.
+            for rows, vectors, paired in itertools.product(
+                range(1, min(pixels, _MOST_ROWS) + 1), (1, 2, 3, 4, 8), pairings
+            )
+            # The others hold a pixel, a product and the weights that rows share; or two pixels and two sums.
             if rows * vectors + (4 if paired else 2 + vectors * (rows > 1)) <= instructions.registers
         ]
         return min(tiles, key=time)
@@ -79,10 +81,14 @@ class Tile(NamedTuple):
         parts = weights.reshape(matrices, runs, halves, -1, self.group // halves, panels, self.width)
         packed = [parts.transpose(0, 5, 1, 3, 2, 6, 4).reshape(matrices, panels, -1)]
         if self.paired:
-            packed.append(-xp.sum(parts[:, :, 0].astype(np.int32) * parts[:, :, 1].astype(np.int32), (1, 2, 3), np.int32))
+            packed.append(
+                -xp.sum(parts[:, :, 0].astype(np.int32) * parts[:, :, 1].astype(np.int32), (1, 2, 3), np.int32)
+            )
         return packed
 
-    def finish(self, kernel: Kernel, stores: Sequence[Store], places: list[Place], start: Index, sums: Register) -> None:
+    def finish(
+        self, kernel: Kernel, stores: Sequence[Store], places: list[Place], start: Index, sums: Register
+    ) -> None:
         """Stores what follows from one row of sums, for the channels from `start` on."""
         channels, axis = stores[0][0].shape[-1], len(stores[0][0].shape) - 1
         lanes = Lanes(kernel, [*places, Place(start, [axis])], axis, min(channels, self.width), self.width)
@@ -96,7 +102,13 @@ class Multiplier:
     """
 
     def __init__(
-        self, kernel: Kernel, tile: Tile, dtype: np.dtype, taps: Sequence[tuple[int, int]], run: int, packed: Sequence[View]
+        self,
+        kernel: Kernel,
+        tile: Tile,
+        dtype: np.dtype,
+        taps: Sequence[tuple[int, int]],
+        run: int,
+        packed: Sequence[View],
     ) -> None:
         self.kernel, self.tile, self.dtype, self.taps, self.packed = kernel, tile, dtype, taps, packed
         self.steps, self.word = tile_count(run, tile.group), tile.group // (1 + tile.paired) * dtype.itemsize
@@ -142,7 +154,10 @@ class Multiplier:
         """`panel` counts through all the matrices. `row_terms` points to the rows' terms, if the tile is paired."""
         kernel, tile, element = self.kernel, self.tile, ELEMENTS[self.dtype]
         stored, size = self.packed[0].dtype, tile.lanes * self.word // self.dtype.itemsize
-        totals = [[kernel.variable(self._start(row_terms, row, panel, at)) for at in range(tile.vectors)] for row in range(tile.rows)]
+        totals = [
+            [kernel.variable(self._start(row_terms, row, panel, at)) for at in range(tile.vectors)]
+            for row in range(tile.rows)
+        ]
         weights = kernel.variable(kernel.at(kernel.pointer(self.packed[0]), (panel, self.panel_bytes)))
         with self._walk(merged(*zip(*self.taps, (self.steps, self.word)))) as terms:
             count, stride = tile.vectors * (1 + tile.paired), size * stored.itemsize

@@ -78,14 +78,20 @@ class Winograd:
                 for axis, index in enumerate(corner):
                     kernel.store(kernel.at(corners, (row, 24), (axis, 8)), kernel.sum((index, 1)))
                 source = kernel.pointer(x, *(Place(index, [axis]) for axis, index in enumerate(corner)))
-                _to_points(kernel, source, x.strides[1:3], depth, kernel.at(points, (row, row_bytes)), tile.rows * row_bytes)
+                _to_points(
+                    kernel, source, x.strides[1:3], depth, kernel.at(points, (row, row_bytes)), tile.rows * row_bytes
+                )
             if tile.paired:
                 with kernel.loop(_POINTS * tile.rows) as at:
                     kernel.store(kernel.at(row_terms, (at, 4)), multiplier.row_term(kernel.at(points, (at, row_bytes))))
             with multiplier.panels_of(group, groups) as panel:
                 with kernel.loop(_POINTS) as point:
-                    rows = [kernel.at(points, (point, tile.rows * row_bytes), (at, row_bytes)) for at in range(tile.rows)]
-                    terms, own = (kernel.at(base, (point, tile.rows * size)) for base, size in ((row_terms, 4), (sums, sum_bytes)))
+                    rows = [
+                        kernel.at(points, (point, tile.rows * row_bytes), (at, row_bytes)) for at in range(tile.rows)
+                    ]
+                    terms, own = (
+                        kernel.at(base, (point, tile.rows * size)) for base, size in ((row_terms, 4), (sums, sum_bytes))
+                    )
                     multiplier.multiply(rows, terms, kernel.sum((point, multiplier.panels), (panel, 1)), own)
                 start = kernel.tile_start(panel, tile.width, channels)
                 with kernel.loop(tile.rows) as row:
@@ -104,7 +110,9 @@ def _to_points(kernel: Kernel, source: Register, strides: Shape, depth: int, poi
         start = (kernel.tile_start(vector, lanes, depth), 2)
         patch = [kernel.at(source, start, *zip(place, strides)) for place in itertools.product(range(4), repeat=2)]
         values = [kernel.load(pointer, "i16", lanes, invariant=True) for pointer in patch]
-        values = _along_both_axes(lambda a, b, c, d: (subtract(a, c), add(b, c), subtract(c, b), subtract(b, d)), values)
+        values = _along_both_axes(
+            lambda a, b, c, d: (subtract(a, c), add(b, c), subtract(c, b), subtract(b, d)), values
+        )
         for point, value in enumerate(values):
             kernel.store(kernel.at(points, start, (point, stride)), value)
 
