@@ -1,5 +1,6 @@
 """Capturing functions, and running the graphs."""
 
+import os
 import pickle
 
 import jax
@@ -83,8 +84,8 @@ def test_a_large_batch_runs_in_slices_with_the_same_codes():
     x = np.float32(RNG.normal(size=(101, 128, 128, 3)))
     graph = jq.capture(layer, x[:1])
     traced, expected = jax.jit(lambda x: graph(x).codes).trace(x), jax.jit(layer)(x).codes
-    on_cpu, on_gpu = (traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cpu", "cuda"))
-    assert "stablehlo.dynamic_slice" in on_cpu and "stablehlo.while" not in on_gpu
+    # Besides the input's floats and codes, and the result, only a few examples' worth of memory is used.
+    assert traced.lower().compile().memory_analysis().temp_size_in_bytes < x.size + (1 << 20) * os.cpu_count()
     np.testing.assert_array_equal(graph(x).codes, expected)
     np.testing.assert_array_equal(traced.lower().compile()(x), expected)
     gradients = [jax.jit(jax.grad(lambda x, f=f: jq.dequantize(f(x)).sum()))(x) for f in (layer, graph)]
