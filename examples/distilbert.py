@@ -1,6 +1,6 @@
 """Quantizes DistilBERT, fine-tuned on SST-2, with one call, and compares it with float.
 
-    python examples/distilbert.py FOLDER
+    python examples/distilbert.py FOLDER [--save distilbert.tflite]
 
 FOLDER, or $JQOPS_DATA/sst2, holds train.tsv and dev.tsv of the Stanford Sentiment Treebank: on each line a
 sentence, a tab and a label. The weights come from the Hugging Face hub. Needs the `pretrained` extra.
@@ -17,11 +17,12 @@ import numpy as np
 from flax import nnx
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
+from tflite_micro.python.tflite_micro import runtime
 from tokenizers import Tokenizer, Truncation
 from tqdm import tqdm
 
 import jqops as jq
-from jqops import nn
+from jqops import nn, tflite
 
 REPOSITORY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 WIDTH, HEADS, LAYERS = 768, 12, 6
@@ -127,10 +128,28 @@ def classes(function, sentences, title):
     return predicted
 
 
+def ship(model, sentences, path, length=LENGTHS[0]):
+    """Saves the model for one sentence a call, and runs ten on TFLite Micro."""
+    graph = jq.capture(model, *np.ones((2, 1, length), np.int32))
+    tflite.save(graph, path)
+    print(footprint := tflite.footprint(path), flush=True)
+    interpreter, same = runtime.Interpreter.from_file(str(path), arena_size=footprint.arena), 0
+    for tokens in tqdm([tokens for tokens in sentences if len(tokens) <= length][:10], "Micro", disable=None):
+        ids = np.int32([np.pad(tokens, (0, length - len(tokens)))])
+        inputs = ids, (ids != 0).astype(np.int32)
+        for at, (x, tensor) in enumerate(zip(inputs, graph.inputs)):
+            interpreter.set_input(x if tensor.qparams is None else np.asarray(jq.quantize(x, tensor.qparams).codes), at)
+        interpreter.invoke()
+        same += np.array_equal(interpreter.get_output(0), graph(*inputs).codes)
+    print(f"TFLite Micro gives the graph's codes for {same} of 10 sentences")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", nargs="?", type=Path, default=Path(os.environ.get("JQOPS_DATA", ""), "sst2"))
-    folder = parser.parse_args().folder
+    parser.add_argument("--save", type=Path, help="also write a .tflite file, and check it on TFLite Micro")
+    options = parser.parse_args()
+    folder = options.folder
     if not all((folder / name).is_file() for name in ("train.tsv", "dev.tsv")):
         parser.error(f"{folder} must hold train.tsv and dev.tsv")
     training, (sentences, labels) = read(folder / "train.tsv")[0], read(folder / "dev.tsv")
@@ -150,6 +169,8 @@ def main():
     in_integers = classes(lambda ids, mask: graphs[ids.shape[1]](ids, mask).codes, sentences, "integer")
     print(f"accuracy on {len(labels)} sentences: float {np.mean(in_float == labels):.2%}, ", end="")
     print(f"integer {np.mean(in_integers == labels):.2%}; the same class on {np.mean(in_integers == in_float):.2%}")
+    if options.save:
+        ship(model, sentences, options.save)
 
 
 if __name__ == "__main__":

@@ -203,7 +203,7 @@ TABLE = (
     _entry("lookup", ROWS, out=(-1.1, 1.1), adapter=lambda f, x, **options: f(x, jnp.sin, **options)),
     _entry("softmax", ROWS),
     _entry("log_softmax", ROWS),
-    _entry("layer_norm", ROWS, out=(-3, 3), error=(1, 11), parts=("subtract", "multiply", "batch_matmul")),
+    _entry("layer_norm", ROWS, out=(-3, 3), error=(1, 11), parts=("subtract", "multiply", "reduce_sum")),
     _entry("l2_normalize", ROWS, error=(1, 8), parts=("rsqrt",)),
     _entry("softmax_cross_entropy", ROWS, Plain((N,), 0, WIDTH, np.int32, differentiable=False)),
     # Movement

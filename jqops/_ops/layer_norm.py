@@ -1,7 +1,7 @@
 """Normalizing rows: by TFLite's 8-bit L2 kernel, or composed of int16 operators that TFLite Micro has.
 
 Rows may differ in variance by a factor of 2^40, which no int16 scale spans. So each row is first multiplied
-by a whole gain of its own, which rounds next to nothing, and then divided by its length twice: roughly, and,
+by a gain of its own, which rounds next to nothing, and then divided by its length twice: roughly, and,
 once that length is near one, finely.
 """
 
@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,19 +35,22 @@ from .._core.operator import (
     as_operand,
     normalize_axes,
 )
-from .._targets import DEFAULT_TARGET, Target, TargetLike
-from .elementwise import add, maximum, multiply, subtract
+from .._targets import DEFAULT_TARGET, Formula, Target, TargetLike
+from .activations import relu
+from .elementwise import add, maximum, minimum, multiply, subtract
 from .lookup import Rsqrt, rsqrt
-from .matmul import batch_matmul
 from .quantization import requantize
-from .reduce import mean, reduce_max
+from .reduce import reduce_max, reduce_sum
 from .shape import reshape, transpose
+from .signs import abs as absolute
 from .unary import converted, floating, static_number, unsaturated, widened
 
 WIDEST_ROW = 2**15
 _FULL = 32767
 # Gain times half the row's range, over `_FULL`. Rounding the gain adds at most a third.
 _FILL = 0.73
+# What the rough length may be off by.
+_ROOM = 1.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -224,19 +227,32 @@ def _composed(op: LayerNorm, target: Target, x: QArray, scale: Any, bias: Any, o
     moved = order != sorted(order)
     x = transpose(x, order) if moved else x
     width = math.prod(x.shape[x.ndim - len(op.axes) :])
-    rows = widened(reshape(x, (x.size // width, 1, width)), target)
-    y = reshape(_affine(_unit_rows(rows, op, target), scale, bias, out, target), x.shape)
+    rows = x if len(op.axes) == 1 and 2 <= x.ndim <= 4 else reshape(x, (x.size // width, width))
+    gained = (_gained_bytes if op.centered and x.dtype in EIGHT_BIT else _gained)(rows, op, target)
+    # An 8-bit result hides the rounding of more squares.
+    y = _affine(_unit_rows(gained, width > (128 if out.dtype in EIGHT_BIT else 12), target), scale, bias, out, target)
+    y = y if rows is x else reshape(y, x.shape)
     return (transpose(y, np.argsort(order).tolist()) if moved else y).codes
 
 
-def _unit_rows(x: QArray, op: LayerNorm, target: Target) -> QArray:
-    """Rows of shape (1, n), less their mean if `op` says so, over √(their sum of squares + n · epsilon)."""
-    width, epsilon = x.shape[-1], op.epsilon
-    plus, minus, times = (functools.partial(f, target=target) for f in (add, subtract, multiply))
+class _Gained(NamedTuple):
+    """Rows that fill int16, less their mean if they are to be centered."""
+
+    x: QArray
+    # Epsilon acts as one more element of each row, √(n · epsilon), which takes every factor that the row does.
+    extra: QArray
+    # Bounds on a row's sum of squares, unless it is all zero.
+    shortest: float
+    longest: float
+
+
+def _gained(x: QArray, op: LayerNorm, target: Target) -> _Gained:
+    width, x = x.shape[-1], widened(x, target)
+    minus, times = (functools.partial(f, target=target) for f in (subtract, multiply))
 
     # From here on a unit is one input step, or as many as keep √epsilon within int16.
-    unit = jnp.maximum(x.qparams.scale, np.float32(math.sqrt(epsilon) / _FULL))
-    noise = jnp.maximum(divide(np.float32(math.sqrt(epsilon)), unit), np.float32(1e-6))
+    unit = jnp.maximum(x.qparams.scale, np.float32(math.sqrt(op.epsilon) / _FULL))
+    noise = jnp.maximum(divide(np.float32(math.sqrt(op.epsilon)), unit), np.float32(1e-6))
     x = times(x, _constant(divide(np.float32(1), unit)), out=_steps(1, x.qparams.zero_point))
 
     if op.centered:
@@ -246,31 +262,84 @@ def _unit_rows(x: QArray, op: LayerNorm, target: Target) -> QArray:
         half = times(span, _constant(np.float32(0.5)), out=_steps(1))
         x = minus(x, minus(largest, half, out=x.qparams), out=_steps(1))
     else:
-        negated = times(x, QArray(np.full((1, 1, 1), -1, np.int16), _steps(1)), out=_steps(1))
-        half = reduce_max(maximum(x, negated, out=_steps(1), target=target), -1, keepdims=True)
+        half = reduce_max(absolute(x, out=_steps(1), target=target), -1, keepdims=True)
 
-    least = jnp.clip(jnp.ceil(noise), 1, _FULL).astype(jnp.int16).reshape(1, 1, 1)
-    half = maximum(half, assemble(least, half.qparams), target=target)
-    root = rsqrt(half, out=_spanning(1), target=target)
+    least = jnp.clip(jnp.ceil(noise), 1, _FULL).astype(jnp.int16).reshape(1)
+    root = _rough_rsqrt(maximum(half, assemble(least, half.qparams), target=target), 1, 1, target)
     gain = times(root, root, out=_spanning(1 / _FILL))
-    x = times(x, gain, out=_steps(2 * gain.qparams.scale))
-    x = minus(x, mean(x, -1, keepdims=True, target=target), out=x.qparams) if op.centered else x
-    # Epsilon acts as one more element of each row, √(n · epsilon), which takes every factor that the row does.
+    x = times(x, gain, out=_spanning(2 / _FILL))
+    x = minus(x, _mean(x, target), out=x.qparams) if op.centered else x
     extra = times(gain, _constant(noise * np.float32(math.sqrt(width))), out=_spanning(math.sqrt(width) / _FILL))
+    return _Gained(x, extra, 0.4, 2.01 * width / _FILL**2)
 
-    def squared_length(x: QArray, extra: QArray, qparams: QParams) -> QArray:
-        squares = batch_matmul(x, x, out=qparams, transpose_b=True, target=target)
-        return plus(squares, times(extra, extra, out=qparams), out=qparams)
 
-    # One step more keeps the rough length from falling short, and so the row from saturating.
-    rough, shortest = _spanning(2.01 * width / _FILL**2), 0.4
-    length = plus(squared_length(x, extra, rough), QArray(np.ones((1, 1, 1), np.int16), rough), out=rough)
-    factor = rsqrt(length, out=_spanning(max(shortest, float(rough.scale)) ** -0.5), target=target)
-    x, extra = (times(part, factor, out=_spanning(1.01)) for part in (x, extra))
+def _gained_bytes(x: QArray, op: LayerNorm, target: Target) -> _Gained:
+    """The same for centered 8-bit rows, in half the operators: their ranges are 8-bit too."""
+    width, times, noise = x.shape[-1], functools.partial(multiply, target=target), np.float32(math.sqrt(op.epsilon))
+    below = subtract(reduce_max(x, -1, keepdims=True), x, out=QParams(x.qparams.scale, -128), target=target)
+    # A row's range counts as at least 2 √epsilon.
+    unit = jnp.maximum(x.qparams.scale, noise * np.float32(2 / 255))
+    least = (jnp.clip(jnp.ceil(divide(2 * noise, unit)), 1, 255) - 128).astype(jnp.int8).reshape(1)
+    ranges = QParams(unit, -128)
+    span = maximum(reduce_max(below, -1, keepdims=True), assemble(least, ranges), out=ranges, target=target)
+    root = rsqrt(span, out=QParams(divide(np.float32(1 / 255), unfused(jnp.sqrt(unit))), -128), target=target)
+    gain = times(root, root, out=_steps(divide(np.float32(1 / _FULL), unit)))  # 1 / span, to 7%
+    below = times(below, gain, out=_spanning(1.08))
+    element = jnp.maximum(noise, unit * np.float32(1e-6)) * np.float32(math.sqrt(width))
+    extra = times(gain, _constant(element), out=_spanning(0.54 * math.sqrt(width)))
+    x = subtract(_mean(below, target), below, out=below.qparams, target=target)
+    return _Gained(x, extra, min(0.43, 0.1 + 0.05 * width), 0.59 * width)
 
-    most = 1.02 * math.sqrt(1 + 2 * float(rough.scale) / shortest)
-    factor = rsqrt(squared_length(x, extra, _spanning(1.03)), out=_spanning(most), target=target)
-    return times(x, factor, out=_spanning(1))
+
+def _unit_rows(rows: _Gained, in_two_parts: bool, target: Target) -> QArray:
+    """The rows over their length. An NPU has no int16 matrix product, so each square is rounded before the sum."""
+    x, extra, shortest, longest = rows
+    width, plus, times = x.shape[-1], functools.partial(add, target=target), functools.partial(multiply, target=target)
+
+    def squared_length(squares: QArray, extra: QArray, out: QParams) -> QArray:
+        total = reduce_sum(squares, -1, keepdims=True, out=out, target=target)
+        return plus(total, times(extra, extra, out=out), out=out, activation="relu")
+
+    # All that rounding can take from the rough length is added, which keeps the row from saturating.
+    rough, squares = _spanning(longest), _spanning((float(x.qparams.scale) * _FULL) ** 2)
+    doubt = 1 + width * float(squares.scale) / float(rough.scale) / 2
+    length = squared_length(times(x, x, out=squares), extra, rough)
+    length = plus(length, QArray(np.full(1, math.ceil(doubt), np.int16), rough), out=rough, activation="relu")
+    factor = _rough_rsqrt(length, max(shortest, float(rough.scale)), float(rough.scale), target)
+    x, extra = (times(part, factor, out=_spanning(_ROOM)) for part in (x, extra))
+
+    most, fine = _ROOM * math.sqrt(1 + (doubt + math.ceil(doubt)) * float(rough.scale) / shortest), _spanning(_ROOM**2)
+    squares = times(x, x, out=fine)
+    if in_two_parts:
+        # Many small squares would add up their errors, so up to `cut` they have a scale of their own.
+        cut = math.ceil(_FULL / most**2 / math.sqrt(width))
+        above = subtract(squares, QArray(np.full(1, cut, np.int16), fine), out=fine, activation="relu", target=target)
+        small = times(x, x, out=_spanning(cut * float(fine.scale)))
+        total = reduce_sum(small, -1, keepdims=True, out=fine, target=target)
+        length = plus(squared_length(above, extra, fine), total, out=fine, activation="relu")
+    else:
+        length = squared_length(squares, extra, fine)
+    return times(x, rsqrt(length, out=_spanning(most), target=target), out=_spanning(1))
+
+
+def _rough_rsqrt(x: QArray, least: float, step: float, target: Target) -> QArray:
+    """1 / √x to 4% on every runtime, for x from `least` up, in codes of `step`.
+
+    LiteRT interpolates a table with an entry for every 128th code, and below the first of them is far too high.
+    So a second root is taken of the low codes, magnified; that one is too high wherever they saturate.
+    """
+    out = _spanning(1.3 / math.sqrt(least))
+    root = rsqrt(x, out=out, target=target)
+    if least >= 128 * step or target._formula(Rsqrt.name, out.dtype) is Formula.COARSE_TABLE:  # then it has full tables
+        return root
+    return minimum(root, rsqrt(relu(x, out=_steps(step / 128), target=target), out=out, target=target), target=target)
+
+
+def _mean(x: QArray, target: Target) -> QArray:
+    """An NPU sums along the last axis, but has no mean there."""
+    count = np.float32(x.shape[-1])
+    total = reduce_sum(x, -1, keepdims=True, out=_steps(x.qparams.scale * count), target=target)
+    return multiply(total, _constant(1 / count), out=x.qparams, target=target)
 
 
 def _affine(x: QArray, scale: jax.Array, bias: jax.Array | None, out: QParams, target: Target) -> QArray:
@@ -297,10 +366,10 @@ def _spanning(limit: float) -> QParams:
 
 
 def _constant(value: Value) -> QArray:
-    return QArray(np.full((1, 1, 1), 2**14, np.int16), _steps(value * np.float32(2**-14)))
+    return QArray(np.full(1, 2**14, np.int16), _steps(value * np.float32(2**-14)))
 
 
 def _quantized(values: jax.Array) -> QArray:
-    values = unfused(values.reshape(1, 1, -1))
+    values = unfused(values.reshape(-1))
     scale = divide(jnp.maximum(jnp.abs(values).max(), np.float32(1e-12)), _FULL)
     return assemble(jnp.clip(round_half_away(divide(values, scale)), -_FULL, _FULL).astype(jnp.int16), _steps(scale))

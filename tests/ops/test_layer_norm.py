@@ -8,9 +8,10 @@ from onnx import TensorProto, helper
 
 import jqops as jq
 from jqops import tflite
-from tests import micro
+from tests import micro, vela
 from tests.support import slow
 from tests.sweeps import values
+from tests.tflite_cases import parsed, saved
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
 
@@ -88,6 +89,21 @@ def test_its_file_gives_the_same_codes_on_micro(tmp_path):
     tflite.save(jq.capture(function, x), path := tmp_path / "layer_norm.tflite")
     np.testing.assert_array_equal(function(x).codes, micro.run_micro(path.read_bytes(), x.codes)[0])
     assert path.stat().st_size < 2**16  # so it holds no table
+
+
+@pytest.mark.parametrize(("width", "dtype", "most"), [(64, np.int8, 30), (768, np.int16, 46)])
+def test_its_file_is_short_all_on_the_npu_and_near_on_litert(width, dtype, most, tmp_path):
+    rng, out = np.random.default_rng(4), jq.QParams(0.05, 3)
+    rows = awkward_rows(rng, 300, width).astype(int)
+    rows = np.concatenate([rows >> 8, (rows - rows[:, :1]).clip(-128, 127)]) if dtype == np.int8 else rows
+    x, (scale, bias) = jq.QArray(rows, jq.QParams(0.02, 0, dtype)), np.float32(rng.normal(size=(2, width)))
+    graph = jq.capture(lambda x: jq.layer_norm(x, scale, bias, out=out), x)
+    content, y = saved(graph, tmp_path), graph(x)
+    z = on_onnx_runtime(values(x) - values(x)[:, :1], np.ones(width), np.zeros(width))
+    assert_within_bound(y, z, scale, bias, width)
+    np.testing.assert_array_equal(micro.run_micro(content, x.codes)[0], y.codes)
+    assert np.abs(micro.run_litert(content, x.codes)[0].astype(int) - y.codes).max() <= 1
+    assert len(parsed(content).subgraphs[0].operators) <= most and vela.cpu_operators(content) == []
 
 
 def test_litert_gets_tables_in_place_of_its_coarse_rsqrt(tmp_path):

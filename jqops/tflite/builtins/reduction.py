@@ -10,10 +10,12 @@ from typing import Any
 
 from ..._arithmetic.floats import INT32_MAX
 from ..._arrays.qparams import QParams
+from ..._arrays.window import Window
 from ..._core.operator import normalize_axes
 from ..._ops.adaptive_pool import AdaptiveAvgPool1d, AdaptiveAvgPool2d, GlobalAvgPool, GlobalMaxPool
 from ..._ops.elementwise import Maximum, Minimum, Subtract
 from ..._ops.layer_norm import L2Normalize
+from ..._ops.pool import MaxPool
 from ..._ops.reduce import Argmax, Mean, ReduceMax, ReduceMin, Reduction, Sum
 from ..._passes.exact import INT8, INT16, UINT8, Inexpressible, as_type, merged_axes
 from .._forms import Forms
@@ -21,6 +23,7 @@ from .._reader import Reader
 from .._writer import Builtin, Writer
 from ..model import SCHEMA_INT32
 from .family import Family, bare
+from .windows import LONGEST_AXIS
 
 # Vela leaves a MEAN on the CPU if an axis that it reduces is this long.
 _LONGEST_MEAN_AXIS = 4096
@@ -79,10 +82,16 @@ def rewrite_extreme(forms: Forms, op: ReduceMax | ReduceMin, inputs: Sequence[in
     if forms.dtype(x).itemsize == 1 and op.axes:
         return forms.add((ReduceMin if isinstance(op, ReduceMin) else ReduceMax)(op.axes, op.keepdims), [x])
     forms.require(x, INT8, UINT8, INT16)
-    # Micro reduces only int8, but compares any codes: fold each axis in halves.
+    # Micro reduces only int8. But it has an int16 max pool, and compares any codes, so an axis can fold in halves.
     compare = Minimum() if isinstance(op, ReduceMin) else Maximum()
 
     def fold(y: int) -> int:
+        if (
+            not isinstance(op, ReduceMin)
+            and not forms.qparams(y).zero_point
+            and 1 < forms.shape(y)[2] <= max(forms.shape(y)) <= LONGEST_AXIS
+        ):
+            return forms.add(MaxPool(Window((1, forms.shape(y)[2]))), [y])
         while (size := forms.shape(y)[2]) > 1:
             halves = range(size - size // 2), range(size // 2, size)
             y = forms.add(compare, [forms.sliced(y, (None, None, half, None)) for half in halves])
