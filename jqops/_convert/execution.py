@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arithmetic.floats import divide, unfused
-from .._arithmetic.staging import array_module
+from .._arithmetic.staging import array_module, materialize
+from .._arrays.packed import moved
 from .._arrays.qarray import QArray, assemble, carrier_of
 from .._arrays.qparams import QParams
 from .._core.apply import apply
@@ -151,6 +152,8 @@ class Run:
         elif not wire.shares:
             self.observer.produce(wire, lambda: _unrounded(wire, operands))
         result = wire.kind.run(wire.op, *operands, out=out, target=self.target if wire.op.rounds else DEFAULT_TARGET)
+        # Or XLA gives every reader of a residual sum, forward and backward, a copy of all the sums before it.
+        result = moved(result, materialize) if wire.op.rounds else result
         return _with_slope_at_zero(result, operands[0]) if wire.slope_at_zero else result
 
     def _finite(self, wire: Wire, operands: list[Any]) -> list[Any]:

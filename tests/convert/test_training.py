@@ -1,5 +1,6 @@
 """Calibration, rules, range modes, dropout and the Linen view of converted models."""
 
+import re
 import tracemalloc
 
 import jax
@@ -264,3 +265,18 @@ def test_a_linen_loop_keeps_its_apply(tmp_path):
     assert updates["ranges"]["ranges"]["input/quantize"]["high"] == pytest.approx(1.5 * X.max())
     trained = module.bind({**variables, **updates})
     zoo.assert_ships(trained, [X], trained(X), tmp_path / "model.tflite")
+
+
+@slow
+def test_a_training_step_does_not_repeat_the_residual_sums_in_their_readers():
+    def call(self, x):
+        for _ in range(3):
+            x = x + self.dense(x)
+        return x
+
+    model = nn.quantize_model(zoo.Applies(call, dense=nnx.Linear(8, 8, rngs=nnx.Rngs(0))), [X], check_accuracy=False)
+    graphdef, params, rest = nnx.split(model, nnx.Param, ...)
+    step = jax.jit(jax.grad(lambda params, x: jnp.sum(nnx.merge(graphdef, params, rest)(x) ** 2)))
+    loops = [text for text in step.lower(params, X).compile().as_text().split("\n\n") if text.startswith("%fused")]
+    sums = [set(re.findall(r"\[16,8\]\S* shift-right-arithmetic.*/(add(?:_\d)?)/", loop)) for loop in loops]
+    assert max(map(len, sums)) == 1
