@@ -3,6 +3,9 @@
 from . import _backends  # noqa: F401 (registers the back ends)
 from ._arrays.qarray import QArray
 from ._arrays.qparams import QParams
+from ._convert.accuracy import AccuracyWarning
+from ._convert.function import quantize_function
+from ._convert.rules import Rule
 from ._core.tiles import Tiles
 from ._graph.capture import capture
 from ._graph.compare import Comparison, compare
@@ -34,10 +37,12 @@ from ._targets import Target, get_target
 __version__ = "0.1.0"
 
 __all__ = [
+    "AccuracyWarning",
     "Comparison",
     "Graph",
     "QArray",
     "QParams",
+    "Rule",
     "Target",
     "Tiles",
     "abs",
@@ -81,6 +86,7 @@ __all__ = [
     "pad",
     "prelu",
     "quantize",
+    "quantize_function",
     "quantize_kernel",
     "reduce_max",
     "reduce_min",

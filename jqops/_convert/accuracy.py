@@ -80,6 +80,8 @@ def check(
     ranges: Mapping[str, QParams],
     target: Target,
     rules: Sequence[Rule],
+    *,
+    who: str,
 ) -> None:
     """Raises for a ruined result under the default widths, and warns of any other that is poor."""
 
@@ -102,14 +104,15 @@ def check(
         return
     wire = _worst_wire(samples.kept[0], weights, ranges, target)
     message = (
-        f"quantize_model: on the calibration data, the error of {worst.what} is {worst.error:.2f}, where 0.01 is "
+        f"{who}: on the calibration data, the error of {worst.what} is {worst.error:.2f}, where 0.01 is "
         f"healthy and 1 leaves nothing. It grows most at {wire.name!r}, in {wire.origin}. Try {_remedy(wire)}; or "
         "calibration='mse', if a few values are far larger than the rest; or training the converted model."
     )
+    message = message if who == "quantize_model" else message.replace("nn.Rule", "jq.Rule")
     by_default = all(rule.weight_bits is None and rule.activation_bits is None for rule in rules)
     if by_default and worst.can_refuse and worst.error > RUINED:
         raise ValueError(f"{message} To convert it as it is, pass check_accuracy=False.")
-    warnings.warn(message, AccuracyWarning, stacklevel=3)
+    warnings.warn(message, AccuracyWarning, stacklevel=4)
 
 
 def _remedy(wire: Wire) -> str:

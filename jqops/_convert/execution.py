@@ -46,6 +46,7 @@ from .operators import (
     in_float,
 )
 from .program import Program
+from .ranges import covering
 from .rounding import balanced
 from .terms import Term, constant_value
 from .wires import Constant, Wire
@@ -203,10 +204,7 @@ def _quantized_constants(wire: Wire, operands: list[Any], out: QParams) -> list[
         if isinstance(wire.op, Embed | Linear):
             return quantize_kernel(constant, bits=wire.weight_bits, axis=None)
         values = constant if array_module(constant) is np else jax.lax.stop_gradient(constant)
-        covering = QParams.from_range(
-            values.min(), values.max(), dtype=wire.code_type, symmetric=wire.code_type == np.int16
-        )
-        return quantize(constant, covering)
+        return quantize(constant, covering(values.min(), values.max(), wire.code_type))
 
     return [quantized(value) if isinstance(x, Term) else value for value, x in zip(operands, wire.inputs)]
 

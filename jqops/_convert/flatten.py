@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,8 +28,10 @@ _DEFINITION = re.compile(r"(\S*) at (.*)")
 class Flattener:
     """Inlines calls, unrolls scans, and reads the marks."""
 
-    def __init__(self, stays_float: Callable[[Origin], bool]) -> None:
-        self._stays_float = stays_float
+    def __init__(self, stays_float: Callable[[Origin], bool], layers_by_weights: bool) -> None:
+        self._stays_float, self._layers_by_weights = stays_float, layers_by_weights
+        # The layers, in the order in which their weights were last read.
+        self._clock, self._met = itertools.count(), dict[str, int]()
         # The marks of the BatchNorm being read, whose input is marked last.
         self._statistics: dict[tuple[str, float], Term] = {}
 
@@ -38,10 +41,19 @@ class Flattener:
             if not outer.call:  # JAX's own functions are traced once, so they remember their first caller
                 origin = marks.scoped(outer, str(source.name_stack))
                 origin = dataclasses.replace(origin, tracebacks=(source.traceback, *outer.tracebacks))
+            origin = self._by_weights(origin, inputs) if self._layers_by_weights else origin
             results = self._equation(equation, inputs, origin)
             return [*map(_with_dropout, results)] if origin.dropout else results
 
         return walk(body, arguments, visit, _constant)[0]
+
+    def _by_weights(self, origin: Origin, inputs: Sequence[Term]) -> Origin:
+        """In the layer of the weight that it reads, or else in the latest layer that led to it."""
+        if weight := next((x.origin for x in inputs if x.learned and not x.varies), None):
+            self._met[weight.layer] = next(self._clock)
+            return dataclasses.replace(origin, layer=weight.layer, part=weight.part)
+        layers = (x.origin.layer for x in inputs if x.varies)
+        return dataclasses.replace(origin, layer=max(layers, key=lambda x: self._met.get(x, -1), default=""), part="")
 
     def traced(self, function: Callable[..., Any], inputs: Sequence[Term], origin: Origin) -> list[Term]:
         types = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs)

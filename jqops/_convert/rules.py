@@ -12,7 +12,7 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
-    """How `quantize_model` treats the layers that `path` selects. For each option, the last rule wins.
+    """How conversion treats the layers that `path` selects. For each option, the last rule wins.
 
     Args:
         path: a shell pattern such as "blocks/*/mlp". It selects a layer with everything inside it. A last

@@ -28,6 +28,10 @@ class Source(abc.ABC):
     # What the model calls its positional arguments.
     parameters: list[str]
 
+    def origin_of(self, index: int) -> Origin:
+        """The layer of a weight, if the calls mark none: what reads the weight then belongs to that layer."""
+        return Origin()
+
     @abc.abstractmethod
     def call(self, weights: Sequence[Any], inputs: Sequence[Any], mode: Hashable) -> tuple[Any, list[Any]]:
         """The results, and the weights after the call.
@@ -68,8 +72,13 @@ def trace(
             return source.call(weights, tree.unflatten(inputs), mode)
 
         jaxpr, (shapes, _) = jax.make_jaxpr(model, return_shape=True)(weights, types)
-        stored = [Term("weight", (), x.shape, x.dtype, {"index": at}) for at, x in enumerate(weights)]
-        terms = Flattener(stays_float).read(jaxpr, stored + _inputs(source, tree, types), Origin())
+        stored = [
+            Term("weight", (), x.shape, x.dtype, {"index": at}, origin=source.origin_of(at))
+            for at, x in enumerate(weights)
+        ]
+        terms = Flattener(stays_float, any(x.origin.layer for x in stored)).read(
+            jaxpr, stored + _inputs(source, tree, types), Origin()
+        )
         count = len(terms) - len(stored)
         writes = {at: new for at, (old, new) in enumerate(zip(stored, terms[count:])) if new is not old}
         return Trace(terms[:count], jax.tree.structure(shapes), writes)

@@ -11,8 +11,9 @@ from flax import nnx
 from jax import Array
 
 from .._arithmetic.floats import divide, unfused
+from .._convert.ranges import averaged, averaging_weight
 from .._core.operator import CLAMPS, activate
-from ._ranges import Averaging, averaging_weight, update_average
+from ._ranges import Averaging, store
 
 
 class FoldableBatchNorm(Averaging):
@@ -37,7 +38,8 @@ class FoldableBatchNorm(Averaging):
         mean = values.mean(axes, keepdims=True)
         variance = jnp.maximum(jnp.square(values).mean(axes, keepdims=True) - jnp.square(mean), 0)
         weight = averaging_weight(self.batches[...], self.momentum)
-        update_average((self.mean, self.var), (mean.ravel(), variance.ravel()), self.batches, weight)
+        state = self.mean, self.var, self.batches
+        store(state, averaged([each[...] for each in state], (mean.ravel(), variance.ravel()), weight))
         scale, bias = (parameter[...].reshape(mean.shape) for parameter in (self.scale, self.bias))
         return _normalize(activation, x, scale, bias, mean, jax.lax.rsqrt(variance + self.epsilon))
 

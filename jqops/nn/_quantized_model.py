@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import linen, nnx, traverse_util
 
-from .._arrays.qparams import QParams
-from .._arrays.sharding import automatically_sharded
-from .._convert import accuracy, domains
-from .._convert import calibration as calibrating
-from .._convert.execution import Run
+from .._convert import domains
+from .._convert.conversion import convert
+from .._convert.forward import forward
 from .._convert.program import Converter, Program
+from .._convert.ranges import RangeMode
 from .._convert.rules import Rule
-from .._graph.finite import finite
 from .._ir.ir import naming
-from .._targets import DEFAULT_TARGET, Target, TargetLike, get_target
+from .._targets import DEFAULT_TARGET, Target, TargetLike
 from ._linen import linen_view
-from ._ranges import MODES, Range, RangeMode, changing_state
+from ._ranges import Range, changing_state
 from ._sources import open_model
 from ._stamp import Stamp
 
@@ -74,41 +67,25 @@ def quantize_model(
     >>> [(node.name, node.op.name, node.op.activation) for node in jq.capture(model, x).nodes]
     [('layers/0', 'dense', 'relu')]
     """
-    if calibration not in calibrating.METHODS:
-        raise ValueError(f"quantize_model: got calibration={calibration!r}. Choose one of {calibrating.METHODS}.")
-    ranges = ranges or ("elastic" if calibration == "minmax" else "fixed")
-    if ranges not in MODES:
-        raise ValueError(f"quantize_model: got ranges={ranges!r}. Choose one of {MODES}.")
-    if not 50 < percentile <= 100:
-        raise ValueError(f"quantize_model: got percentile={percentile!r}. Expected a number in (50, 100], like 99.99.")
-    if not isinstance(rules, Sequence) or not all(isinstance(rule, Rule) for rule in rules):
-        raise TypeError(f"quantize_model: got rules={rules!r}. Expected a list of nn.Rule.")
     source, variables = open_model(float_model, call_kwargs or {})
-    weights, target = [variable.get_raw_value() for variable in variables], get_target(target)
-    converter = Converter(source, weights, tuple(rules))
-    bounds, samples = calibrating.calibrate(
-        converter,
-        weights,
+    converter, bounds, mode, target = convert(
+        "quantize_model",
+        source,
+        [variable.get_raw_value() for variable in variables],
         calibration_batches,
-        target=target,
-        method=calibration,
+        rules=rules,
+        calibration=calibration,
         percentile=percentile,
+        ranges=ranges,
+        target=target,
+        check_accuracy=check_accuracy,
         progress=progress,
     )
     program = converter.first_program
-    if ranges in ("fixed", "learned") and (empty := [name for name, (low, high) in bounds.items() if low == high == 0]):
-        warnings.warn(
-            f"quantize_model: {empty[:4]} gave only zeros in calibration, as a zero-initialized layer does, and what "
-            "they learn will be clipped. To train them, pass ranges='elastic' or ranges='moving'.",
-            stacklevel=2,
-        )
-    tracked = {name: Range(ranges, initial=bounds[name], dtype=x.code_type) for name, x in program.ranges.items()}
+    tracked = {name: Range(mode, initial=bounds[name], dtype=x.code_type) for name, x in program.ranges.items()}
     stream = (rngs or nnx.Rngs(0))["dropout"].fork() if program.has_dropout else None
     model = QuantizedModel(converter, variables, tracked, stream, target)
     model.eval()
-    if check_accuracy:
-        qparams = {name: tracked.qparams for name, tracked in model.ranges.items()}
-        accuracy.check(samples, weights, qparams, target, rules)
     return model
 
 
@@ -161,7 +138,7 @@ class QuantizedModel(nnx.Module):
             with naming(f"the range {name!r}"):
                 qparams[name] = tracked.qparams
         weights, key = [x.get_raw_value() for x in variables], None if stream is None else stream()
-        results, (extremes, statistics) = _forward(
+        results, (extremes, statistics) = forward(
             program, self.target, watched, live, weights, qparams, key, fits, arrays
         )
         for name, bounds in extremes.items():
@@ -200,31 +177,3 @@ class QuantizedModel(nnx.Module):
         training, ranges and BatchNorms follow the data if their collections are `mutable`.
         """
         return linen_view(self, getattr(self._converter.source, "has_collections", False))
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _forward(
-    program: Program,
-    target: Target,
-    watched: frozenset[str],
-    live: bool,
-    weights: Sequence[jax.Array],
-    ranges: Mapping[str, QParams],
-    key: jax.Array | None,
-    sound: Any,
-    inputs: Sequence[jax.Array],
-) -> tuple[list[jax.Array], tuple[dict[str, jax.Array], dict[int, jax.Array]]]:
-    """The results; the extremes of the watched ranges; and the new statistics, by the index of their weight."""
-
-    def forward(inputs: Sequence[jax.Array], state: Any) -> Any:
-        weights, ranges, key, sound = state
-        for name, qparams in ranges.items():
-            sound &= jnp.isfinite(finite(qparams.scale, f"the range {name!r}"))
-        # The kernels do less when they know that a zero point is zero.
-        ranges = {name: q.replace(zero_point=0) if q.dtype == np.int16 else q for name, q in ranges.items()}
-        run = Run(program, weights, inputs, target, ranges, watched, key, live, sound).execute()
-        writes = program.statistics if live else {}
-        statistics = {index: run.value(term).astype(weights[index].dtype) for index, term in writes.items()}
-        return run.results, (calibrating.extremes_of(program, run), statistics)
-
-    return automatically_sharded(forward, inputs, (weights, ranges, key, sound))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, Literal, TypeAlias, get_args
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,10 @@ from flax import errors, nnx
 from jax.typing import DTypeLike
 
 from .._arithmetic.floats import unfused
-from .._arithmetic.staging import Value, array_module, is_traced, staged
+from .._arithmetic.staging import array_module, is_traced, staged
 from .._arrays.qparams import QParams
+from .._convert.ranges import MODES, MOMENTUM, RangeMode, covering, followed
 
-RangeMode: TypeAlias = Literal["moving", "elastic", "learned", "fixed"]
-MODES = get_args(RangeMode)
-# An elastic bound that a batch reaches less than half of keeps this much of itself.
-_ELASTIC_SHRINK = np.float32(0.8)
 _LEAST_GAIN = np.float32(1 / 64)
 
 
@@ -64,7 +61,7 @@ class Range(Averaging):
         initial: tuple[Any, Any] | None = None,
         dtype: DTypeLike = jnp.int8,
         bits: int | None = None,
-        momentum: float = 0.95,
+        momentum: float = MOMENTUM,
     ) -> None:
         super().__init__()
         if mode not in MODES:
@@ -89,13 +86,8 @@ class Range(Averaging):
     def observe(self, values: jax.Array) -> QParams:
         """Takes in a batch of real values if `observing`, and gives the parameters to quantize it with."""
         if self.observing and values.size:
-            values = jax.lax.stop_gradient(jnp.asarray(values, jnp.float32))
-            batches = self.batches[...]
-            weight = averaging_weight(batches, self.momentum) if self.mode == "moving" else batches == 0
-            bounds = values.min(), values.max()
-            if self.mode == "elastic":
-                weight, bounds = jnp.ones(()), _elastic(self.low[...], self.high[...], *bounds)
-            update_average((self.low, self.high), bounds, self.batches, jnp.asarray(weight, jnp.float32))
+            state = self.low, self.high, self.batches
+            store(state, followed(self.mode, [x[...] for x in state], values, self.momentum))
         return self.qparams
 
     @property
@@ -107,24 +99,12 @@ class Range(Averaging):
                 "Range: no data has been seen yet. Call the model on a batch in train mode before eval mode or "
                 "capture, or give the range with initial=(low, high)."
             )
-        qparams = QParams.from_range(low, high, dtype=self.dtype, symmetric=self.dtype == np.int16, bits=self.bits)
+        qparams = covering(low, high, self.dtype, self.bits)
         if self.stretch is None:
             return qparams
         stretch = staged(self.stretch.get_value())
         gain = unfused(array_module(stretch).maximum(stretch + np.float32(1), _LEAST_GAIN))
         return qparams.replace(scale=unfused(qparams.scale * gain))
-
-
-def _elastic(low: jax.Array, high: jax.Array, least: jax.Array, most: jax.Array) -> tuple[jax.Array, jax.Array]:
-    def extent(old: jax.Array, wanted: jax.Array) -> jax.Array:
-        return jnp.maximum(wanted, jnp.minimum(jnp.maximum(2 * wanted, _ELASTIC_SHRINK * old), old))
-
-    blank = (least == 0) & (most == 0)  # says nothing of the size of other batches
-    return jnp.where(blank, low, -extent(-low, -least)), jnp.where(blank, high, extent(high, most))
-
-
-def averaging_weight(batches: Value, momentum: float) -> jax.Array:
-    return jnp.maximum(1 / (batches + 1), 1 - momentum)
 
 
 @contextlib.contextmanager
@@ -140,15 +120,6 @@ def changing_state() -> Iterator[None]:
 
 
 @changing_state()
-def update_average(
-    averages: tuple[nnx.Variable, ...],
-    values: tuple[jax.Array, ...],
-    batches: nnx.Variable,
-    weight: jax.Array,
-) -> None:
-    """Moves each average toward its value, unless any value is NaN or infinite."""
-    finite = jnp.stack([jnp.isfinite(value).all() for value in values]).all()
-    for average, value in zip(averages, values):
-        old = average[...]
-        average[...] = jnp.where(finite, jnp.where(weight == 1, value, old + unfused(weight * (value - old))), old)
-    batches[...] = batches[...] + finite.astype(jnp.float32)
+def store(variables: Sequence[nnx.Variable], values: Sequence[jax.Array]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable[...] = value

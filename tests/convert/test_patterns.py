@@ -153,7 +153,8 @@ def test_the_operators_found_mean_what_the_model_computes(name):
     assert expected is None or [name for name in names if name not in plumbing] == expected.split()
 
 
-@pytest.mark.parametrize("bits", [8, pytest.param(16, marks=slow)])
+@slow
+@pytest.mark.parametrize("bits", [8, 16])
 def test_signs_tiles_and_unit_vectors_ship(bits, tmp_path):
     def call(self, x):
         y = jnp.tile(self.prelu(self.a(x)), (1, 2))

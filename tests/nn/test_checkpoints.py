@@ -254,6 +254,7 @@ def test_a_converted_model_and_its_graph_can_be_pickled(rules):
     np.testing.assert_array_equal(jq.dequantize(graph(X)), model(X))
 
 
+@slow
 def test_a_float_layer_that_holds_a_loop_says_that_its_graph_cannot_be_pickled():
     loop = zoo.Applies(lambda _, x: jax.lax.while_loop(lambda x: x.max() > 1, lambda x: x / 2, x))
     model = nn.quantize_model(nnx.Sequential(loop), [X], rules=[nn.Rule("*", keep_float=True)], check_accuracy=False)

@@ -1,0 +1,63 @@
+"""A whole conversion, for any front end: the options, calibration and the accuracy check."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from .._targets import Target, TargetLike, get_target
+from . import accuracy
+from .calibration import METHODS, calibrate
+from .program import Converter
+from .ranges import MODES, RangeMode, covering
+from .rules import Rule
+from .tracing import Source
+
+
+class Converted(NamedTuple):
+    converter: Converter
+    # Of each range.
+    bounds: dict[str, tuple[float, float]]
+    mode: RangeMode
+    target: Target
+
+
+def convert(
+    who: str,
+    source: Source,
+    weights: Sequence[Any],
+    batches: Iterable[Any],
+    *,
+    rules: Sequence[Rule],
+    calibration: str,
+    percentile: float,
+    ranges: RangeMode | None,
+    target: TargetLike,
+    check_accuracy: bool,
+    progress: bool | None,
+) -> Converted:
+    """`who` is the public function, whose options these are."""
+    if calibration not in METHODS:
+        raise ValueError(f"{who}: got calibration={calibration!r}. Choose one of {METHODS}.")
+    ranges = ranges or ("elastic" if calibration == "minmax" else "fixed")
+    if ranges not in MODES:
+        raise ValueError(f"{who}: got ranges={ranges!r}. Choose one of {MODES}.")
+    if not 50 < percentile <= 100:
+        raise ValueError(f"{who}: got percentile={percentile!r}. Expected a number in (50, 100], like 99.99.")
+    if not isinstance(rules, Sequence) or not all(isinstance(rule, Rule) for rule in rules):
+        raise TypeError(f"{who}: got rules={rules!r}. Expected a list of nn.Rule.")
+    converter, target = Converter(source, weights, tuple(rules)), get_target(target)
+    bounds, samples = calibrate(
+        converter, weights, batches, target=target, method=calibration, percentile=percentile, progress=progress
+    )
+    if ranges in ("fixed", "learned") and (empty := [name for name, (low, high) in bounds.items() if low == high == 0]):
+        warnings.warn(
+            f"{who}: {empty[:4]} gave only zeros in calibration, as a zero-initialized layer does, and what "
+            "they learn will be clipped. To train them, pass ranges='elastic' or ranges='moving'.",
+            stacklevel=3,
+        )
+    if check_accuracy:
+        qparams = {name: covering(*bounds[name], x.code_type) for name, x in converter.first_program.ranges.items()}
+        accuracy.check(samples, weights, qparams, target, rules, who=who)
+    return Converted(converter, bounds, ranges, target)

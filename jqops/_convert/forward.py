@@ -1,0 +1,47 @@
+"""One call of a converted model, compiled."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._arrays.qparams import QParams
+from .._arrays.sharding import automatically_sharded
+from .._graph.finite import finite
+from .._targets import Target
+from .calibration import extremes_of
+from .execution import Run
+from .program import Program
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def forward(
+    program: Program,
+    target: Target,
+    watched: frozenset[str],
+    live: bool,
+    weights: Sequence[jax.Array],
+    ranges: Mapping[str, QParams],
+    key: jax.Array | None,
+    sound: Any,
+    inputs: Sequence[jax.Array],
+) -> tuple[list[jax.Array], tuple[dict[str, jax.Array], dict[int, jax.Array]]]:
+    """The results; the extremes of the watched ranges; and the new statistics, by the index of their weight."""
+
+    def sharded(inputs: Sequence[jax.Array], state: Any) -> Any:
+        weights, ranges, key, sound = state
+        for name, qparams in ranges.items():
+            sound &= jnp.isfinite(finite(qparams.scale, f"the range {name!r}"))
+        # The kernels do less when they know that a zero point is zero.
+        ranges = {name: q.replace(zero_point=0) if q.dtype == np.int16 else q for name, q in ranges.items()}
+        run = Run(program, weights, inputs, target, ranges, watched, key, live, sound).execute()
+        writes = program.statistics if live else {}
+        statistics = {index: run.value(term).astype(weights[index].dtype) for index, term in writes.items()}
+        return run.results, (extremes_of(program, run), statistics)
+
+    return automatically_sharded(sharded, inputs, (weights, ranges, key, sound))
