@@ -4,9 +4,9 @@ import argparse
 import os
 from pathlib import Path
 
-from . import harness, inference, operators, training
+from . import harness, inference, operators, pretrained, training
 
-SUITES = ("quickstart", "models", "operators", "training", "scaling")
+SUITES = ("quickstart", "models", "pretrained", "operators", "training", "scaling", "memory")
 
 
 def main() -> None:
@@ -24,6 +24,8 @@ def main() -> None:
     suites = {
         "quickstart": inference.quick_start(options.rounds),
         "models": inference.models(options.data, options.rounds),
+        "pretrained": pretrained.pretrained(options.rounds),
+        "memory": inference.dropped_graphs(),
         "operators": operators.operators(options.rounds),
         "training": training.training(options.rounds),
         "scaling": inference.scaling(options.data, options.rounds),

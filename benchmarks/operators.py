@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -29,17 +30,18 @@ def _checked_beside_xnnpack(
         return blocking(run, jax.device_put(codes)), peers.xnnpack(path, codes)
 
 
-def _dense(rows: int, features: int, outputs: int, rounds: int) -> Row:
-    rng, work = np.random.default_rng(0), f"dense, {rows}×{features}×{outputs}"
-    codes, source, out = rng.integers(-128, 128, (rows, features), np.int8), jq.QParams(0.02, 3), jq.QParams(0.05, -5)
+def _dense(rows: int, features: int, outputs: int, rounds: int, transposed: bool) -> Row:
+    rng, work = np.random.default_rng(0), f"dense, {rows}×{features}×{outputs}" + ", transposed input" * transposed
+    codes = rng.integers(-128, 128, (features, rows) if transposed else (rows, features), np.int8)
+    source, out = jq.QParams(0.02, 3), jq.QParams(0.05, -5)
     kernel = jq.quantize_kernel(np.float32(rng.normal(0, features**-0.5, (features, outputs)))).frozen()
     bias = rng.integers(-5000, 5000, outputs, np.int32)
 
     def dense(codes: jax.Array) -> jax.Array:
-        return jq.dense(jq.QArray(codes, source), kernel, bias, out=out).codes
+        x = jq.QArray(codes, source)
+        return jq.dense(jq.transpose(x, (1, 0)) if transposed else x, kernel, bias, out=out).codes
 
     weights = np.asarray(kernel.codes)
-    bare = jax.jit(lambda codes: jnp.matmul(codes, weights, preferred_element_type=jnp.int32))
     constants = [
         source.scale,
         np.int8(3),
@@ -52,11 +54,10 @@ def _dense(rows: int, features: int, outputs: int, rounds: int) -> Row:
     ours, xnnpack = _checked_beside_xnnpack(work, dense, codes)
     contestants = {
         OURS: ours,
-        "XLA's bare int8 dot": blocking(bare, jax.device_put(codes)),
         "XNNPACK": xnnpack,
-        "ONNX Runtime": peers.onnx_runtime("QLinearMatMul", codes, constants),
+        "ONNX Runtime": peers.onnx_runtime("QLinearMatMul", codes.T.copy() if transposed else codes, constants),
     }
-    return Row(work, race(contestants, rounds), 1.15)
+    return Row(work, race(contestants, rounds), 1.0)
 
 
 def _attention_scores(rounds: int) -> Row:
@@ -88,11 +89,11 @@ def _pool(rounds: int) -> Row:
         "numpy.max": np.array(packed.data).max,
         "ONNX Runtime": peers.onnx_runtime("QLinearGlobalAveragePool", codes, constants, "com.microsoft"),
     }
-    return Row(work, race(contestants, rounds), 1.25)
+    return Row(work, race(contestants, rounds), 1.0)
 
 
 def operators(rounds: int) -> Iterator[Row]:
-    yield _dense(128, 768, 3072, rounds)
-    yield _dense(1024, 1024, 1024, rounds)
+    for sizes, transposed in itertools.product([(128, 768, 3072), (1024, 1024, 1024)], (False, True)):
+        yield _dense(*sizes, rounds, transposed)
     yield _attention_scores(rounds)
     yield _pool(rounds)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,8 +22,8 @@ from .program import Program
 from .threads import MOST_THREADS
 from .tracing import Data, Operation
 
-# The instructions that make one more thread worth waking.
-_WORK_FOR_A_THREAD = 30_000
+# What a thread costs the others, in instructions. Time is then least at √(work / this) threads.
+_THREAD_COST = 8_000
 # How many microseconds an idle helper stays awake: during a call, and after a graph's, for the next one.
 _PATIENCE, _LINGER = 300, 150
 
@@ -68,10 +69,10 @@ def _lower(context: Any, *values: Any, call: Call) -> Any:
             f"{', '.join(module.platforms)}. Drop implementation=, or use graph.with_implementation(None)."
         )
     if obstacle := runtime.obstacle():
-        raise ValueError(f"implementation 'native' cannot run: {obstacle}. Upgrade jqops, or drop implementation=.")
+        raise ValueError(f"implementation 'native' cannot run: {obstacle}. Drop implementation=.")
     module.add_keepalive(runtime.load(program := call.program))
     slices = -(-call.examples // call.in_slice)
-    threads = max(min(machine.cores(), MOST_THREADS, slices * program.work // _WORK_FOR_A_THREAD), 1)
+    threads = max(min(machine.cores(), MOST_THREADS, math.isqrt(slices * program.work // _THREAD_COST)), 1)
     apart = slices if slices >= 4 * threads else slices - slices % threads
     scratch = jax.core.ShapedArray((program.scratch_bytes * (threads if apart else 1) + ALIGNMENT,), np.uint8)
     arrays = zip((*context.avals_in, *context.avals_out), (*call.sliced, *[True] * len(call.results)))

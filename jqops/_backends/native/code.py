@@ -50,6 +50,7 @@ class Code:
         self.declarations: set[str] = set()
         self._entry: list[str] = []
         self._lines: list[str] = []
+        self._odd_lanes: dict[Register, Register] = {}
         self._count = 0
 
     def text(self, head: str, result: str = "void") -> str:
@@ -85,6 +86,12 @@ class Code:
     def shuffle(self, a: Register, picks: Iterable[int], b: Register | None = None) -> Register:
         mask = literals(picks)
         return self.emit(f"shufflevector {a}, {b or f'{a.type} poison'}, {mask}", a.element, mask.lanes)
+
+    def odd_lanes(self, vector: Register) -> Register:
+        """Each odd lane, twice. It is computed only once, so asking ahead of a loop keeps it out of the loop."""
+        if vector not in self._odd_lanes and vector.name.startswith("%"):
+            self._odd_lanes[vector] = self.shuffle(vector, (lane | 1 for lane in range(vector.lanes)))
+        return self._odd_lanes.get(vector, vector)  # a literal is the same in every lane
 
     def gathered(self, scalars: Sequence[Register], lanes: int) -> Register:
         """A vector that starts with `scalars`, and ends in zeros."""

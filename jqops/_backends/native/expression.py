@@ -31,6 +31,7 @@ class Expression:
     * "scalar": a NumPy scalar;
     * "load": a view of the whole array's shape;
     * "take": a table, which the operand indexes;
+    * "saturate": none; it narrows its int32 operand to int16;
     * "sums": the sums of products that the kernel has in its registers.
     """
 
@@ -194,5 +195,4 @@ def _in_16_bits(x: Expression) -> Expression | None:
 
 
 def _saturated(x: Expression) -> Expression:
-    low, high = limits(INT16)
-    return converted(applied("min", INT32, applied("max", INT32, x, scalar(low, INT32)), scalar(high, INT32)), INT16)
+    return converted(x, INT16) if x.fits(INT16) else Expression("saturate", INT16, (x,))

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from .expression import INT32, Expression, applied, load, with_leaves, with_view
 from .kernels import loops
 from .kernels.kernel import Kernel, Store
 from .kernels.lanes import ELEMENTWISE
+from .kernels.reduction import Reduction
 from .linear import sums_p
 from .machine import InstructionSet
 from .memory import View
@@ -94,7 +96,7 @@ class Fusion:
         if name in REDUCTIONS:
             view, kept = View.new(shape, result.dtype), [at for at in range(len(whole)) if at not in params["axes"]]
             x = self._plain(first)
-            loops.reduction(self._kernel(), REDUCTIONS[name], view.broadcast(first.shape, kept), x)
+            Reduction(self._kernel(), REDUCTIONS[name], view.broadcast(first.shape, kept), x).write()
             return _Array(load(view), shape, shape)
         match name:
             case "reshape" | "squeeze":
@@ -168,7 +170,7 @@ class Fusion:
             slabs += [view.sliced([*inside[:axis], part, *whole[axis + 1 :]]) for part in (*edges, *gaps) if part]
         kernel = self._kernel()
         for slab in slabs:
-            loops.elementwise(kernel, [(slab, with_views(value, lambda x, s=slab: x.broadcast(s.shape)))], None)  # type: ignore[misc]
+            loops.elementwise(kernel, [(slab, with_views(value, methodcaller("broadcast", slab.shape)))], whole=True)
         self._write([(view.sliced(inside), array)])
         return _Array(load(view), result.shape, result.shape)
 

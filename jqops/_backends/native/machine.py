@@ -54,6 +54,12 @@ class InstructionSet:
             return code.binary("add", total, code.call(f"@llvm.x86.{name}", "i32", lanes, x, weights))
         return code.binary("add", total, code.binary("mul", *(code.cast("sext", each, "i32") for each in (x, weights))))
 
+    def free_registers(self, code: Code) -> None:
+        """No vector register keeps its value past here. A loop between two such places has them all."""
+        if self.features:
+            names = (f"~{{{'xmm' if self.is_x86 else 'q'}{number}}}" for number in range(self.registers))
+            code.do(f'call void asm sideeffect "", "{",".join(names)}"()')
+
     def multiply_high(self, code: Code, a: Register, b: Register, signed: bool) -> Register:
         if not self.is_x86 or a.lanes < 4:
             wide = code.binary("mul", *(code.cast("sext" if signed else "zext", x, "i64") for x in (a, b)))
@@ -61,13 +67,26 @@ class InstructionSet:
 
         # x86 multiplies the even lanes alone, into pairs of lanes.
         def widened(x: Register, odd: int) -> Register:
-            x = code.shuffle(x, (lane | 1 for lane in range(x.lanes))) if odd else x
+            x = code.odd_lanes(x) if odd else x
             pairs = code.binary("shl", code.cast("bitcast", x, "i64", x.lanes // 2), 32)
             return code.binary("ashr" if signed else "lshr", pairs, 32)
 
         products = [code.binary("mul", widened(a, odd), widened(b, odd)) for odd in (0, 1)]
         even, odd = (code.cast("bitcast", x, "i32", a.lanes) for x in products)
         return code.shuffle(even, ((lane | 1) + a.lanes * (lane & 1) for lane in range(a.lanes)), odd)
+
+    def saturated(self, code: Code, x: Register) -> Register:
+        """The nearest int16 values."""
+        if self.is_x86 and x.lanes == 2 * self.lanes:  # LLVM would narrow each of AVX-512's registers by itself
+            halves = (code.shuffle(x, range(start, start + self.lanes)) for start in (0, self.lanes))
+            name = {8: "avx2.packssdw", 16: "avx512.packssdw.512"}[self.lanes]
+            # The instruction takes four values from each half in turn.
+            fours = code.cast("bitcast", code.call(f"@llvm.x86.{name}", "i16", x.lanes, *halves), "i64", x.lanes // 4)
+            return code.cast(
+                "bitcast", code.shuffle(fours, sorted(range(fours.lanes), key=lambda at: at % 2)), "i16", x.lanes
+            )
+        low, high = (literal(bound, "i32", x.lanes) for bound in (-(2**15), 2**15 - 1))
+        return code.cast("trunc", code.intrinsic("smin", code.intrinsic("smax", x, low), high), "i16")
 
     def byte_sums(self, code: Code, x: Register) -> Register:
         """int32 lanes that add up to the sum of the unsigned bytes of `x`."""
@@ -80,22 +99,24 @@ class InstructionSet:
         return code.binary("add", code.binary("and", halves, 0xFFFF), code.binary("lshr", halves, 16))
 
 
-_AVX512 = ("avx2", "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_AVX2 = ("avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 # The fastest first.
 INSTRUCTION_SETS = {
     each.name: each
     for each in (
         InstructionSet("avx512-vnni", (*_AVX512, "avx512vnni"), 16, 32, "uint8"),
-        InstructionSet("avx-vnni", ("avx2", "avxvnni"), 8, 16, "uint8"),
+        InstructionSet("avx-vnni", (*_AVX2, "avxvnni"), 8, 16, "uint8"),
         InstructionSet("avx512", _AVX512, 16, 32),
-        InstructionSet("avx2", ("avx2",), 8, 16),
-        InstructionSet("avx2-paired", ("avx2",), 8, 16, pairs=True),
+        InstructionSet("avx2", _AVX2, 8, 16),
+        InstructionSet("avx2-paired", _AVX2, 8, 16, pairs=True),
         InstructionSet("neon-dot", ("dotprod",), 4, 32, "int8"),
         InstructionSet("portable"),
     )
 }
 # CPUs with three vector adders, but one integer multiplier.
 _ONE_MULTIPLIER = ("znver1", "znver2")
+HOST_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _COMPILING = threading.Lock()
 
 
@@ -110,7 +131,7 @@ def _llvm() -> Any:
 
 @functools.cache
 def _host_features() -> frozenset[str]:
-    if platform.machine().lower() in ("x86_64", "amd64"):
+    if HOST_IS_X86:
         return frozenset(name for name, present in _llvm().get_host_cpu_features().items() if present)
     # LLVM does not report this feature of an Arm CPU.
     if sys.platform == "darwin":
@@ -144,7 +165,9 @@ def cores() -> int:
 @functools.cache
 def target_machine(instructions: InstructionSet) -> Any:
     """Exactly the set's features, so that its code does not depend on which CPU has them."""
-    features = ",".join(f"+{name}" for name in instructions.features)
+    # Without this hint, LLVM splits VNNI's instruction for words in two.
+    hints = ["fast-dpwssd"] if instructions.is_x86 else []
+    features = ",".join(f"+{name}" for name in (*instructions.features, *hints))
     target = _llvm().Target.from_default_triple()
     return target.create_target_machine("x86-64-v3" if instructions.is_x86 else "", features, opt=2, jit=True)
 

@@ -17,7 +17,7 @@ from .memory import ALIGNMENT, Buffer, aligned, planned
 # The numbers of the base addresses. The call's operands and results follow.
 CONSTANTS, SCRATCH, FIRST_BUFFER = range(3)
 # With fewer instructions than this, a kernel is over before a second thread has its data.
-_WORTH_SHARING = 12_000
+_WORTH_SHARING = 5_000
 
 
 class Launch(NamedTuple):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import platform
+import os
 import threading
 import timeit
 import weakref
@@ -59,6 +59,8 @@ _FIND = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(_find)
 @functools.cache
 def obstacle() -> str | None:
     """Why native code cannot run in this process. If it can, the handler is registered."""
+    if os.name != "posix":
+        return "it is not available on Windows"
     try:
         if misplaced := ffi.misplaced(ffi.header()):
             return f"this jaxlib's custom calls have another layout ({', '.join(misplaced)})"
@@ -91,7 +93,7 @@ def _register() -> None:
 
 @functools.cache
 def _addresses() -> dict[str, int]:
-    text = source(x86=platform.machine().lower() in ("x86_64", "amd64"))
+    text = source(x86=machine.HOST_IS_X86)
     engine = machine.loaded(text, machine.INSTRUCTION_SETS["portable"])
     names = ("handler", "use", "spin", "find", "pace", "type_id", "type_info")
     addresses = {name: engine.get_global_value_address(name) for name in names}

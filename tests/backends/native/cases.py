@@ -144,6 +144,12 @@ class Imitated(machine.InstructionSet):
             total = code.binary("add", total, code.shuffle(products, range(first, x.lanes, group)))
         return total
 
+    def free_registers(self, code):
+        pass
+
+    def saturated(self, code, x):
+        return machine.INSTRUCTION_SETS["portable"].saturated(code, x)
+
     def byte_sums(self, code, x):
         return Imitated("", byte_type="uint8").dot(code, literal(0, "i32", x.lanes // 4), x, literal(1, "i8", x.lanes))
 

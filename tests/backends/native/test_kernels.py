@@ -111,3 +111,6 @@ def test_each_x86_set_compiles_to_its_own_instructions(name, instruction):
     target = machine.target_machine(program.instructions)
     assembly = target.emit_assembly(machine.optimized(program.text, target))
     assert re.search(instruction, assembly) and ("zmm" in assembly) == ("512" in name) and "call" not in assembly
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\tjne\t\1$", assembly, re.MULTILINE)
+    products = [body for _, body in loops if re.search(instruction, body) and "vpbroadcastd" in body]
+    assert products and not [body for body in products if re.search(r"vmov\w+\t%[xyz]mm", body)], "a loop spills"

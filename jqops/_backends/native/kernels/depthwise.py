@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ...._arithmetic.staging import Value, array_module
 from ...._arrays.window import Pair, Window
 from ...._core.operator import Shape
-from ..code import Register, literal
+from ..code import Index, Register, literal
 from ..machine import InstructionSet
 from ..memory import View
 from .kernel import BEGIN, END, Kernel, Place, Store, power_of_two, tile_count
@@ -85,9 +85,11 @@ class Depthwise:
                 corner = kernel.at(kernel.pointer(corners, line, Place(first, [2])), (start, 2))
                 for pixel, total in enumerate(self._sums(kernel, corner, x.strides[1:3], own)):
                     kernel.store(kernel.at(sums, (pixel, 4 * tile.width)), total)
-                with kernel.loop(tile.rows) as pixel_:
-                    places = [line, Place(kernel.sum((first, 1), (pixel_, 1)), [2])]
-                    tile.finish(kernel, stores, places, start, kernel.at(sums, (pixel_, 4 * tile.width)))
+
+                def places(pixel: Index) -> list[Place]:
+                    return [line, Place(kernel.sum((first, 1), (pixel, 1)), [2])]
+
+                tile.finish(kernel, stores, sums, start, tile.rows, places)
 
     def _sums(self, kernel: Kernel, corner: Register, strides: Shape, weights: Register) -> list[Register]:
         tile, window, order = self.tile, self.window, self.order

@@ -104,6 +104,8 @@ class Lanes:
                 return code.gathered(entries, self.width)
             case "convert_element_type":
                 return self._converted(x.operands[0], a, x.dtype)
+            case "saturate":
+                return code.instructions.saturated(code, a)
             case "bitcast_convert_type":
                 return code.cast("bitcast", a, element)
             case "select_n":

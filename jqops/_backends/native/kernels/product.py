@@ -63,6 +63,4 @@ class Product:
                     kernel.store(kernel.at(row_terms, (row, 4)), multiplier.row_term(kernel.pointer(x, *pixel(row))))
             with multiplier.panels_of(group, groups) as panel:
                 multiplier.multiply(rows, row_terms, kernel.sum((matrix, multiplier.panels), (panel, 1)), sums)
-                start = kernel.tile_start(panel, tile.width, channels)
-                with kernel.loop(tile.rows) as row:
-                    tile.finish(kernel, stores, pixel(row), start, kernel.at(sums, (row, 4 * tile.width)))
+                tile.finish(kernel, stores, sums, kernel.tile_start(panel, tile.width, channels), tile.rows, pixel)

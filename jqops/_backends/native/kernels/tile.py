@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...._arithmetic.staging import Value, array_module
 from ..code import Index, Register, literal
+from ..expression import parts
 from ..machine import InstructionSet
 from ..memory import View, merged
 from .kernel import Kernel, Place, Store, tile_count
@@ -87,12 +88,34 @@ class Tile(NamedTuple):
         return packed
 
     def finish(
-        self, kernel: Kernel, stores: Sequence[Store], places: list[Place], start: Index, sums: Register
+        self,
+        kernel: Kernel,
+        stores: Sequence[Store],
+        sums: Register,
+        start: Index,
+        rows: int,
+        places: Callable[[Index], list[Place]],
     ) -> None:
-        """Stores what follows from one row of sums, for the channels from `start` on."""
-        channels, axis = stores[0][0].shape[-1], len(stores[0][0].shape) - 1
-        lanes = Lanes(kernel, [*places, Place(start, [axis])], axis, min(channels, self.width), self.width)
-        lanes.store(stores, kernel.load(sums, "i32", self.width))
+        """Stores what follows from some rows of sums, for the channels from `start` on.
+
+        It goes down the rows two vectors at a time, so that those channels' parameters stay in registers.
+        """
+        *pixels, channels = stores[0][0].shape
+        width = 2 * self.lanes if self.vectors % 2 == 0 and channels >= self.width else self.width
+        axis, count = len(pixels), min(channels, width)
+        parameters = [x for x in parts(y for _, y in stores) if x.name == "load" and not any(x.detail.strides[:-1])]
+        with kernel.loop(self.width // width) as part:
+            along = Place(kernel.sum((start, 1), (part, width)), [axis])
+            loaded = {x: Lanes(kernel, [along], axis, count, width).value(x) for x in parameters}
+            for value in loaded.values():
+                if value.lanes % 2 == 0:
+                    kernel.odd_lanes(value)
+            with kernel.loop(rows) as row:
+                lanes = Lanes(kernel, [*places(row), along], axis, count, width)
+                lanes.values |= loaded
+                lanes.store(
+                    stores, kernel.load(kernel.at(sums, (part, 4 * width), (row, 4 * self.width)), "i32", width)
+                )
 
 
 class Multiplier:
@@ -154,6 +177,7 @@ class Multiplier:
         """`panel` counts through all the matrices. `row_terms` points to the rows' terms, if the tile is paired."""
         kernel, tile, element = self.kernel, self.tile, ELEMENTS[self.dtype]
         stored, size = self.packed[0].dtype, tile.lanes * self.word // self.dtype.itemsize
+        kernel.instructions.free_registers(kernel)
         totals = [
             [kernel.variable(self._start(row_terms, row, panel, at)) for at in range(tile.vectors)]
             for row in range(tile.rows)
@@ -176,6 +200,7 @@ class Multiplier:
                     total.set(kernel.instructions.dot(kernel, total.get(), *factors))
         for at, total in enumerate(itertools.chain(*totals)):
             kernel.store(kernel.at(sums, (at, 4 * tile.lanes)), total.get())
+        kernel.instructions.free_registers(kernel)
 
     def _start(self, row_terms: Register, row: int, panel: Index, vector: int) -> Register:
         kernel, lanes = self.kernel, self.tile.lanes

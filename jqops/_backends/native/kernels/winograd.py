@@ -97,10 +97,12 @@ class Winograd:
                 with kernel.loop(tile.rows) as row:
                     _to_square(kernel, tile, kernel.at(sums, (row, sum_bytes)), square)
                     corner = [kernel.load(kernel.at(corners, (row, 24), (axis, 8)), "i64") for axis in range(3)]
-                    with kernel.loop(4) as pixel:
-                        steps: list[Index] = [0, *kernel.split(pixel, 2, 2)]
-                        places = [Place(kernel.sum((corner[axis], 1), (steps[axis], 1)), [axis]) for axis in range(3)]
-                        tile.finish(kernel, stores, places, start, kernel.at(square, (pixel, sum_bytes)))
+                    tile.finish(kernel, stores, square, start, 4, functools.partial(_in_square, kernel, corner))
+
+
+def _in_square(kernel: Kernel, corner: Sequence[Index], pixel: Index) -> list[Place]:
+    steps = [0, *kernel.split(pixel, 2, 2)]
+    return [Place(kernel.sum((corner[axis], 1), (steps[axis], 1)), [axis]) for axis in range(3)]
 
 
 def _to_points(kernel: Kernel, source: Register, strides: Shape, depth: int, points: Register, stride: int) -> None:
