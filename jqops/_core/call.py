@@ -35,5 +35,8 @@ class Call:
         operands, out = self.structure.unflatten([next(rest) if leaf is None else leaf for leaf in self.known])
         return self.context.with_out(out), operands
 
+    # JAX's caches hold a primitive's callable parameters weakly, and would keep any other, with its weights.
+    __call__ = join
+
     def __repr__(self) -> str:
         return repr(self.op)

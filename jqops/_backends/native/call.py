@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +38,10 @@ class Call:
     in_slice: int = 1
     lingers: bool = False
 
+    def __call__(self, *operands: Any) -> list[jax.Array]:
+        # JAX's caches hold a primitive's callable parameters weakly, and would keep any other, with its weights.
+        return native_p.bind(*operands, call=self)
+
 
 def run(
     instructions: InstructionSet,
@@ -58,7 +61,7 @@ def run(
     types = tuple(jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, results))
     counts = (1, 1) if examples == in_slice else (examples, in_slice)
     call = Call(program, types, (True,) * len(inputs) + (False,) * len(parameters), *counts, lingers)
-    return native_p.bind(*inputs.values(), *(x for x, _ in parameters), call=call)
+    return call(*inputs.values(), *(x for x, _ in parameters))
 
 
 def _lower(context: Any, *values: Any, call: Call) -> Any:
@@ -92,7 +95,7 @@ def _result_types(first: Any, *_: Any, call: Call) -> list[Any]:
 def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
     mapped = tuple(axis is not None for axis in axes)
     if not any(mapped):
-        return native_p.bind(*operands, call=call), [None] * len(call.results)
+        return call(*operands), [None] * len(call.results)
     operands = [x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes)]
     size = len(operands[mapped.index(True)])
     types = tuple(x.update(shape=(size, *x.shape)) for x in call.results)
@@ -100,11 +103,11 @@ def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, call: Call) 
         results = [jnp.zeros(x.shape, x.dtype) for x in types]
     elif call.examples == 1 or mapped == call.sliced:  # then these are only more examples
         more = dataclasses.replace(call, results=types, sliced=mapped, examples=size * call.examples)
-        results = native_p.bind(*operands, call=more)
+        results = more(*operands)
     else:
 
         def one(rows: list[Any]) -> list[jax.Array]:
-            return native_p.bind(*(x if row is None else row for x, row in zip(operands, rows)), call=call)
+            return call(*(x if row is None else row for x, row in zip(operands, rows)))
 
         results = jax.lax.map(one, [x if counts else None for x, counts in zip(operands, mapped)])
     return results, [0] * len(types)
@@ -112,7 +115,7 @@ def _batch(_: Any, operands: Sequence[Any], axes: Sequence[Any], *, call: Call) 
 
 native_p = Primitive("jqops_native")
 native_p.multiple_results = True
-native_p.def_impl(jax.disable_jit(False)(lambda *x, call: jax.jit(functools.partial(native_p.bind, call=call))(*x)))
+native_p.def_impl(jax.disable_jit(False)(lambda *x, call: jax.jit(call)(*x)))
 native_p.def_abstract_eval(_result_types)
 batching.fancy_primitive_batchers[native_p] = _batch
 mlir.register_lowering(native_p, _lower)

@@ -61,7 +61,7 @@ class InstructionSet:
             code.do(f'call void asm sideeffect "", "{",".join(names)}"()')
 
     def multiply_high(self, code: Code, a: Register, b: Register, signed: bool) -> Register:
-        if not self.is_x86 or a.lanes < 4:
+        if not self.is_x86:
             wide = code.binary("mul", *(code.cast("sext" if signed else "zext", x, "i64") for x in (a, b)))
             return code.cast("trunc", code.binary("lshr", wide, 32), "i32")
 
@@ -165,8 +165,9 @@ def cores() -> int:
 @functools.cache
 def target_machine(instructions: InstructionSet) -> Any:
     """Exactly the set's features, so that its code does not depend on which CPU has them."""
-    # Without this hint, LLVM splits VNNI's instruction for words in two.
+    # Without these, LLVM splits VNNI's instruction for words in two, and an older LLVM has no 512-bit registers.
     hints = ["fast-dpwssd"] if instructions.is_x86 else []
+    hints += ["evex512"] if instructions.lanes == 16 and _llvm().llvm_version_info < (22,) else []
     features = ",".join(f"+{name}" for name in (*instructions.features, *hints))
     target = _llvm().Target.from_default_triple()
     return target.create_target_machine("x86-64-v3" if instructions.is_x86 else "", features, opt=2, jit=True)

@@ -1,10 +1,12 @@
 """The native call inside JAX: transformations, threads, errors, and the life of its code."""
 
 import concurrent.futures
+import functools
 import gc
 import pickle
 import subprocess
 import sys
+import weakref
 from unittest import mock
 
 import jax
@@ -14,6 +16,7 @@ import pytest
 
 import jqops as jq
 from jqops._backends.native import ffi, machine, runtime
+from jqops._backends.native.program import Program
 from tests.backends.native.cases import assert_same_codes
 from tests.support import random_kernel, slow
 
@@ -167,6 +170,19 @@ def test_code_lives_as_long_as_its_executables():
             [[result]] = executable.execute_sharded([jax.device_put(X)]).disassemble_into_single_device_arrays()
             np.testing.assert_array_equal(result, expected)
             executable = result = None
+
+
+def test_a_dropped_graph_leaves_no_weights_behind():
+    kernel, programs = random_kernel(np.random.default_rng(0), (16, 9)), count(Program)
+    jq.capture(functools.partial(jq.dense, kernel=kernel, out=OUT), x := jq.quantize(X, IN).frozen())(x)
+    codes, kernel = weakref.ref(kernel.codes), None
+    for _ in range(3):  # each collection lets a cache drop what the next one frees
+        gc.collect()
+    assert codes() is None and count(Program) <= programs
+
+
+def count(kind):
+    return sum(type(each) is kind for each in gc.get_objects())
 
 
 @slow

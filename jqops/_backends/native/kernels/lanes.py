@@ -66,7 +66,7 @@ class Lanes:
         code, stride = self.kernel, view.strides[self.axis]
         pointer = code.pointer(view, *self.places)
         value = code.cast("zext", value, "i8") if value.element == "i1" else value
-        if stride == view.dtype.itemsize:
+        if stride == view.dtype.itemsize and self.count > 1:
             code.store(pointer, value if self.count == self.width else code.shuffle(value, range(self.count)))
         else:
             for lane in range(self.count):
@@ -77,7 +77,7 @@ class Lanes:
         pointer, element = code.pointer(view, *self.places), "i8" if view.dtype == bool else ELEMENTS[view.dtype]
         if stride == 0:
             value = code.splat(code.load(pointer, element, invariant=True), self.width)
-        elif stride == view.dtype.itemsize:
+        elif stride == view.dtype.itemsize and self.count > 1:
             value = code.widened(code.load(pointer, element, self.count, invariant=True), self.width)
         else:
             pointers = (code.at(pointer, (lane, stride)) for lane in range(self.count))

@@ -67,7 +67,6 @@ def vector_axis(kernel: Kernel, shape: Shape, written: list[View], roots: list[E
         return (each * tile_count(shape[axis], width) + 2) / shape[axis]
 
     widths = (min(2 * register, 4 * kernel.instructions.lanes), register, register // 2)
-    choices = [
-        (axis, min(width, power_of_two(shape[axis]))) for axis in reversed(range(len(shape))) for width in widths
-    ]
+    # LLVM has faults with shorter vectors than four lanes.
+    choices = [(axis, max(min(n, power_of_two(shape[axis])), 4)) for axis in range(len(shape))[::-1] for n in widths]
     return min(choices, key=instructions)

@@ -108,8 +108,7 @@ class Tile(NamedTuple):
             along = Place(kernel.sum((start, 1), (part, width)), [axis])
             loaded = {x: Lanes(kernel, [along], axis, count, width).value(x) for x in parameters}
             for value in loaded.values():
-                if value.lanes % 2 == 0:
-                    kernel.odd_lanes(value)
+                kernel.odd_lanes(value)
             with kernel.loop(rows) as row:
                 lanes = Lanes(kernel, [*places(row), along], axis, count, width)
                 lanes.values |= loaded
