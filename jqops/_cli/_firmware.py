@@ -20,6 +20,7 @@ _RANDOM_CASES = 2
 
 def firmware(options: Namespace) -> Report:
     shipped = options.compiled or options.model
+    needs = tflite.footprint(shipped)
     with reading(shipped) as content:
         model = unpack(content, whole=True)
     if missing := missing_kernels(model):
@@ -27,7 +28,6 @@ def firmware(options: Namespace) -> Report:
             f"{shipped}: TFLite Micro has no kernel for {', '.join(missing)}. Load the file with "
             "target='tflite_micro' and save it again; or if it is for an Ethos-U, pass Vela's output as --compiled."
         )
-    needs = tflite.footprint(shipped)
     cases = None if options.no_self_test else _cases(options, model)
     name = identifier(options.name)
     files = sources(name, content, model, needs, cases)

@@ -88,12 +88,10 @@ def first_fit(buffers: Sequence[Buffer], order: Iterable[int], fixed: Mapping[in
         offsets[at] = offset
     for at in order:
         (others,) = np.nonzero((offsets >= 0) & (firsts <= lasts[at]) & (lasts >= firsts[at]))
-        lowest = 0
-        for start, size in sorted(zip(offsets[others].tolist(), sizes[others].tolist())):
-            if start - lowest >= buffers[at].size:
-                break
-            lowest = max(lowest, start + size)
-        offsets[at] = lowest
+        others = others[offsets[others].argsort()]
+        # Where the gap before each of them begins, and the space above them all.
+        gaps = np.concatenate([[0], np.maximum.accumulate(offsets[others] + sizes[others])])
+        offsets[at] = gaps[np.append(offsets[others] - gaps[:-1] >= sizes[at], True).argmax()]
     return offsets
 
 

@@ -91,6 +91,7 @@ def test_its_file_gives_the_same_codes_on_micro(tmp_path):
     assert path.stat().st_size < 2**16  # so it holds no table
 
 
+@slow
 @pytest.mark.parametrize(("width", "dtype", "most"), [(64, np.int8, 30), (768, np.int16, 46)])
 def test_its_file_is_short_all_on_the_npu_and_near_on_litert(width, dtype, most, tmp_path):
     rng, out = np.random.default_rng(4), jq.QParams(0.05, 3)

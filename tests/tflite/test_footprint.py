@@ -94,6 +94,7 @@ def test_a_plan_is_stored_where_it_gains_and_is_made_afresh(tmp_path, capfd):
     assert not plan_of(saved(jq.capture(jq.relu, X), tmp_path))
 
 
+@slow
 def test_vela_gets_no_plan_since_it_would_keep_it(tmp_path):
     graph, path = jq.capture(chain, X), tmp_path / "compiled.tflite"
     path.write_bytes(packed(vela.compiled(saved(graph.with_target("ethos_u"), tmp_path))))

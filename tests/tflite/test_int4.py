@@ -8,7 +8,7 @@ import jqops as jq
 from jqops import nn, tflite
 from jqops.tflite.hazards import hazards_in
 from tests import vela
-from tests.support import random_qarray
+from tests.support import random_qarray, slow
 from tests.tflite_cases import assert_same, codes, loaded, parsed, run, saved
 
 pytestmark = pytest.mark.usefixtures("quick_compiles")
@@ -53,10 +53,12 @@ def test_packed_files_are_smaller_exact_and_stay_packed(target, tmp_path):
         assert_same(run(content, [X.codes], 3, target), run(packed, [X.codes], 3, target))
 
 
+@slow
 def test_the_reference_kernels_unpack_a_layer_into_the_arena():
     assert tflite.footprint(jq.capture(model, X), pack_int4=True).peak.memory == 8000 + 128 + 64 + 128
 
 
+@slow
 def test_vela_never_gets_a_packed_file(tmp_path):
     graph = loaded(saved(jq.capture(model, X), tmp_path, pack_int4=True), tmp_path)
     with pytest.raises(ValueError, match=r"Vela 5\.2 crashes.*pack_int4=False"):
