@@ -82,6 +82,7 @@ def check(
     rules: Sequence[Rule],
     *,
     who: str,
+    refined: bool = False,
 ) -> None:
     """Raises for a ruined result under the default widths, and warns of any other that is poor."""
 
@@ -108,8 +109,13 @@ def check(
         f"healthy and 1 leaves nothing. It grows most at {wire.name!r}, in {wire.origin}. Try {_remedy(wire)}; or "
         "calibration='mse', if a few values are far larger than the rest; or training the converted model."
     )
-    message = message if who == "quantize_model" else message.replace("nn.Rule", "jq.Rule")
-    by_default = all(rule.weight_bits is None and rule.activation_bits is None for rule in rules)
+    if who == "quantize_model":
+        message = message.replace(
+            " Try ", f" nn.diagnose ranks the layers to blame. Try {'refine=True; ' * (not refined)}"
+        )
+    else:
+        message = message.replace("nn.Rule", "jq.Rule")
+    by_default = all(rule.weight_bits is rule.activation_bits is rule.per_channel is None for rule in rules)
     if by_default and worst.can_refuse and worst.error > RUINED:
         raise ValueError(f"{message} To convert it as it is, pass check_accuracy=False.")
     warnings.warn(message, AccuracyWarning, stacklevel=4)

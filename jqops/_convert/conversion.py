@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 from .._targets import Target, TargetLike, get_target
 from . import accuracy
 from .calibration import METHODS, calibrate
+from .examples import Examples
 from .program import Converter
 from .ranges import MODES, RangeMode, covering
-from .rules import Rule
+from .refine import refiner
+from .rules import Rule, is_acl
 from .tracing import Source
 
 
@@ -21,6 +23,8 @@ class Converted(NamedTuple):
     bounds: dict[str, tuple[float, float]]
     mode: RangeMode
     target: Target
+    # Those that were given, unless they were refined.
+    weights: Sequence[Any]
 
 
 def convert(
@@ -36,21 +40,21 @@ def convert(
     target: TargetLike,
     check_accuracy: bool,
     progress: bool | None,
+    refine: bool = False,
 ) -> Converted:
     """`who` is the public function, whose options these are."""
-    if calibration not in METHODS:
-        raise ValueError(f"{who}: got calibration={calibration!r}. Choose one of {METHODS}.")
-    ranges = ranges or ("elastic" if calibration == "minmax" else "fixed")
+    check_options(who, rules, calibration, percentile)
+    ranges = ranges or ("elastic" if calibration == "minmax" and not refine else "fixed")
     if ranges not in MODES:
         raise ValueError(f"{who}: got ranges={ranges!r}. Choose one of {MODES}.")
-    if not 50 < percentile <= 100:
-        raise ValueError(f"{who}: got percentile={percentile!r}. Expected a number in (50, 100], like 99.99.")
-    if not isinstance(rules, Sequence) or not all(isinstance(rule, Rule) for rule in rules):
-        raise TypeError(f"{who}: got rules={rules!r}. Expected a list of nn.Rule.")
-    converter, target = Converter(source, weights, tuple(rules)), get_target(target)
+    target = get_target(target)
+    examples = Examples(converter := Converter(source, weights, tuple(rules), is_acl(target)))
+    batches = examples.watching(batches) if refine else batches
     bounds, samples = calibrate(
         converter, weights, batches, target=target, method=calibration, percentile=percentile, progress=progress
     )
+    if refine:
+        weights, bounds = refiner.refine(examples.pieces(), weights, bounds, progress)
     if ranges in ("fixed", "learned") and (empty := [name for name, (low, high) in bounds.items() if low == high == 0]):
         warnings.warn(
             f"{who}: {empty[:4]} gave only zeros in calibration, as a zero-initialized layer does, and what "
@@ -59,5 +63,14 @@ def convert(
         )
     if check_accuracy:
         qparams = {name: covering(*bounds[name], x.code_type) for name, x in converter.first_program.ranges.items()}
-        accuracy.check(samples, weights, qparams, target, rules, who=who)
-    return Converted(converter, bounds, ranges, target)
+        accuracy.check(samples, weights, qparams, target, rules, who=who, refined=refine)
+    return Converted(converter, bounds, ranges, target, weights)
+
+
+def check_options(who: str, rules: Sequence[Rule], calibration: str = "minmax", percentile: float = 100) -> None:
+    if calibration not in METHODS:
+        raise ValueError(f"{who}: got calibration={calibration!r}. Choose one of {METHODS}.")
+    if not 50 < percentile <= 100:
+        raise ValueError(f"{who}: got percentile={percentile!r}. Expected a number in (50, 100], like 99.99.")
+    if not isinstance(rules, Sequence) or not all(isinstance(rule, Rule) for rule in rules):
+        raise TypeError(f"{who}: got rules={rules!r}. Expected a list of nn.Rule.")

@@ -193,7 +193,8 @@ def _unrounded(wire: Wire, operands: Sequence[Any]) -> jax.Array:
 def _quantized_constants(wire: Wire, operands: list[Any], out: QParams) -> list[Any]:
     if isinstance(wire.op, LINEAR):
         x, kernel, bias = operands
-        codes = quantize_kernel(kernel, bits=wire.weight_bits, bias=bias, input_qparams=x.qparams)
+        axis = -1 if wire.per_channel else None
+        codes = quantize_kernel(kernel, bits=wire.weight_bits, axis=axis, bias=bias, input_qparams=x.qparams)
         return [x, balanced(codes, kernel) if type(wire.op) is Conv else codes, bias]
     if isinstance(wire.op, Normalize | Gather):
         return operands

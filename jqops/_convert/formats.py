@@ -105,7 +105,8 @@ class _Formats:
                 self._joined.update({member: first for member in (wire, *others) if member != first})
             dtype = None if isinstance(op, FloatPrimitive | Argmax) else dtype
         bits = chosen(self._rules, operator_paths(wire), "weight_bits", 8)
-        self._named(wire.update(code_type=dtype, weight_bits=bits), name)
+        per_channel = chosen(self._rules, operator_paths(wire), "per_channel", True)
+        self._named(wire.update(code_type=dtype, weight_bits=bits, per_channel=per_channel), name)
 
     def _operands(self, wire: Wire, dtype: np.dtype) -> tuple[Any, ...]:
         def wanted(x: Wire) -> np.dtype | None:

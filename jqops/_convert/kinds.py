@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -14,14 +15,14 @@ from .._arrays.qparams import QParams
 from .._core.apply import apply
 from .._core.operator import Operand, Operator
 from .._ops import activations, elementwise, lookup, pool, reduce, sigmoid
-from .._ops.conv import Conv
+from .._ops.conv import Conv, conv2d
 from .._ops.joining import Concatenate
 from .._ops.linear import Linear
 from .._ops.linear_call import apply_linear
 from .._ops.matmul import Dense
 from .._ops.quantization import Dequantize, Requantize, requantize
 from .._ops.resize import ResizeBilinear
-from .._ops.shape import Movement, Reshape, Transpose
+from .._ops.shape import Movement, Reshape, Transpose, reshape
 from .._ops.slicing import Gather, gather
 from .._ops.unary import in_one_type
 from . import operators
@@ -30,6 +31,7 @@ from . import operators
 LINEAR = (Conv, Dense)
 VIEWS = (Reshape, Transpose)
 TABLES = (lookup.Table, activations.HardSwish)
+_GATE = QParams(1 / 32767, 0, np.int16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +76,24 @@ def _calling(function: Callable[..., Operand]) -> Callable[..., Operand]:
     return lambda _, *operands, **options: function(*operands, **options)
 
 
+def _hard_swish(_: Operator, x: QArray, *, out: Any, target: Any) -> QArray:
+    """In 16 bits it is a product with a gate: a table would take 128 KB, and no NPU runs one."""
+    if x.dtype != np.int16 or out.dtype != np.int16:
+        return activations.hard_swish(x, out=out, target=target)
+    channels = (1, *x.shape)[-1]
+    image = x.shape if x.ndim == 4 else ((*x.shape[:-1], 1)[0], 1, math.prod(x.shape[1:-1]), channels)
+    sixth = QArray(np.full((1, 1, 1, channels), 127, np.int8), QParams(1 / 6 / 127))
+    options: dict[str, Any] = {"groups": channels, "activation": "relu", "target": target}
+    # x / 6 + 1/2, which saturates at 1.
+    gate = conv2d(_shaped(x, image), sixth, np.full(channels, 0.5, np.float32), out=_GATE, **options)
+    gate = _shaped(gate, x.shape)
+    return elementwise.multiply(x, gate, out=out, target=target)
+
+
+def _shaped(x: QArray, shape: tuple[int, ...]) -> QArray:
+    return x if x.shape == shape else reshape(x, shape)
+
+
 def _composite(op: Any, *operands: Any, **options: Any) -> Operand:
     return op.function(*operands, **options)
 
@@ -95,7 +115,7 @@ _KINDS: dict[type, Kind] = {
     reduce.Argmax: Kind("prescribed"),
     activations.Clamp: Kind(mixes_widths=True, run=_in_one_type),
     activations.LeakyRelu: Kind(run=_in_one_type),
-    activations.HardSwish: Kind("own", True, ((-4, np.inf),) * 2, _calling(activations.hard_swish)),
+    activations.HardSwish: Kind("own", True, ((-4, np.inf),) * 2, _hard_swish),
     lookup.Table: Kind(mixes_widths=True, run=_table),
     lookup.Gelu: Kind("own", True, ((-6, np.inf),) * 2, _table),
     lookup.Rsqrt: Kind(run=_calling(lookup.rsqrt)),

@@ -16,7 +16,8 @@ from .._arithmetic.staging import is_traced
 from .._ir.structure import Structure
 from .._ops.linear import Linear
 from .._ops.signs import Abs, Negative, PRelu
-from . import formats, fusion, matching
+from . import formats, fusion, matching, pools
+from .kinds import LINEAR
 from .operators import Divide, Dropout, Embed, FloatPrimitive, Integers
 from .origins import Origin
 from .rules import Rule, check_used, chosen
@@ -73,6 +74,7 @@ class Program:
         """Stands for all that the rules chose. It is stored in checkpoints, so it must never change."""
         weighted = (wire for wire in self.of_type(Linear, Embed) if len(wire.sources) < len(wire.inputs))
         choices = {f"{wire.name}={wire.weight_bits}" for wire in weighted if wire.weight_bits != 8 and not wire.grid}
+        choices |= {f"{wire.name}=one scale" for wire in self.of_type(*LINEAR) if not wire.per_channel}
         choices |= {f"{name}=wide" for name, wire in self.ranges.items() if wire.code_type == np.int16}
         choices |= {f"{wire.origin.layer}=float" for wire in self.of_type(FloatPrimitive)}
         return zlib.crc32("\n".join(sorted(choices)).encode())
@@ -99,8 +101,8 @@ class _Settled:
 class Converter:
     """Converts a model anew for each shape of its inputs, since a jaxpr has its sizes written into it."""
 
-    def __init__(self, source: Source, weights: Sequence[Any], rules: Sequence[Rule]) -> None:
-        self.source, self.rules = source, rules
+    def __init__(self, source: Source, weights: Sequence[Any], rules: Sequence[Rule], for_acl: bool = False) -> None:
+        self.source, self.rules, self._for_acl = source, rules, for_acl
         self._weights = [_type_of(weight) for weight in weights]
         self._programs: dict[Any, Program] = {}
         self._settled: _Settled | None = None
@@ -156,10 +158,14 @@ class Converter:
 
         traced = trace(self.source, self._weights, tree, types, stays_float)
         results = fusion.fuse(matching.match(traced.results, types, stays_float))
+        results = pools.means_as_pools(results) if self._for_acl else results
         if (settled := self._settled) is None:
             operators = [path for wire in ordered(results) for path in formats.operator_paths(wire)]
             check_used(self.rules, self.source.layers, operators)
-        results = formats.assign(results, self.rules, None if settled is None else settled.rescaling_pools)
+        if self._for_acl:
+            results = formats.assign(results, [Rule("*", per_channel=False), *self.rules], ())
+        else:
+            results = formats.assign(results, self.rules, None if settled is None else settled.rescaling_pools)
         program = Program(structure_of(results, traced.output_tree), traced, reference)
         self._settled = settled or _Settled.by(program)
         _check_same_operators(program, self._settled, types)

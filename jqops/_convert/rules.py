@@ -9,6 +9,10 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
+
+from .._targets import Formula, Target
+
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
@@ -20,6 +24,8 @@ class Rule:
         weight_bits: the width of kernels and embedding tables, from 2 to 8. The default is 8.
         activation_bits: 8 or 16: the width of both the inputs and the results. The default is 8, but for what
             needs more by its kind, such as a divisor.
+        per_channel: whether a kernel has a scale for each output channel, or one in all. The default is True, but
+            for the target "acl".
         keep_float: run the layers' own float code. Such a model trains, but is no integer file.
 
     >>> from jqops import nn
@@ -30,6 +36,7 @@ class Rule:
     _: dataclasses.KW_ONLY
     weight_bits: int | None = None
     activation_bits: int | None = None
+    per_channel: bool | None = None
     keep_float: bool | None = None
 
     def __post_init__(self) -> None:
@@ -39,6 +46,17 @@ class Rule:
             raise ValueError(f"Rule {self.path!r}: got weight_bits={self.weight_bits!r}. Expected 2 to 8.")
         if self.activation_bits not in (None, 8, 16):
             raise ValueError(f"Rule {self.path!r}: got activation_bits={self.activation_bits!r}. Expected 8 or 16.")
+        if self.per_channel not in (None, True, False):
+            raise ValueError(f"Rule {self.path!r}: got per_channel={self.per_channel!r}. Expected True or False.")
+
+    def __repr__(self) -> str:
+        options = (f"{name}={value!r}" for name, value in vars(self).items() if name != "path" and value is not None)
+        return f"Rule({', '.join([repr(self.path), *options])})"
+
+
+def is_acl(target: Target) -> bool:
+    """Whether Arm Compute Library's kernels run it: they take one scale for weights, and cannot rescale a pool."""
+    return target._formula("avg_pool2d", np.dtype(np.int8)) is Formula.NEON_FLOAT
 
 
 def _selects(rule: Rule, path: str) -> bool:

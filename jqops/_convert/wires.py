@@ -55,6 +55,7 @@ class OpenTensor(Tensor):
     # None for floats and indices.
     code_type: Any = None
     weight_bits: int = 8
+    per_channel: bool = True
     range_name: str | None = None
     # Whether an average has a range of its own.
     rescales: bool = False

@@ -1,13 +1,11 @@
-"""Compares a graph, layer by layer, with its float meaning or with itself on another target."""
+"""Compares a graph, layer by layer, with its float meaning, with itself on another target, or with another graph."""
 
 from __future__ import annotations
 
 import dataclasses
-import io
 import math
 import os
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,14 +18,16 @@ from .._core.apply import apply
 from .._core.operator import Operand
 from .._ir.interpreter import as_operand_of
 from .._ir.ir import Node
+from .._ir.structure import Structure
 from .._ops.quantization import quantize
 from .._targets import TARGETS, Target, TargetLike, get_target
-from .._util.files import write_atomically
+from .._util.plots import new_figure, save_figure
 from .._util.text import printable, table
 from . import run
 from .graph import Graph, parts
 
 _NAME_WIDTH = 44
+_SAME_WEIGHTS = "The rounding of the weights is not judged: a graph holds only their codes. nn.diagnose judges it."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Comparison:
 
     Attributes:
         target: the graph's target.
-        against: "float", or the other target.
+        against: "float", the other target, or "another graph".
         layers: one record for each node that gives integers, in running order, with the fields `name`;
             `operator`; `size`, the number of codes; `differing`, how many of them differ; `largest`, the
             largest difference in codes; `snr`, the reference's power over that of the error, in decibels;
@@ -75,22 +75,18 @@ class Comparison:
             for at, layer in enumerate(self.layers)
         ]
         header = ("", "#", "layer", "operator", "differing", "largest", "SNR dB", "saturated")
-        return f"{table(header, rows, '<><<>>>>')}\n{self._verdict()}"
+        note = f"\n{_SAME_WEIGHTS}" if self.against == "float" else ""
+        return f"{table(header, rows, '<><<>>>>')}\n{self._verdict()}{note}"
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A Matplotlib figure of the four measures by layer, also saved to `path` if given. Needs the `plot` extra."""
-        try:
-            from matplotlib.figure import Figure
-            from matplotlib.ticker import MaxNLocator
-        except ImportError as error:
-            raise ImportError("Plots need Matplotlib. Install the `plot` extra, or pip install matplotlib.") from error
         panels: dict[str, list[float]] = {
             "differing codes (%)": [100 * layer.differing / max(layer.size, 1) for layer in self.layers],
             "largest difference\n(codes)": [layer.largest for layer in self.layers],
             "SNR (dB; no bar\nwhere exact)": [layer.snr if math.isfinite(layer.snr) else 0 for layer in self.layers],
             "saturated (%)": [100 * layer.saturated for layer in self.layers],
         }
-        figure = Figure(figsize=(10, 8), layout="constrained")
+        figure = new_figure(10, 8)
         for axes, (label, values) in zip(figure.subplots(len(panels), sharex=True), panels.items()):
             axes.bar(range(len(values)), values)
             axes.set(ylabel=label, ylim=(min([0, *values]), None))
@@ -100,17 +96,13 @@ class Comparison:
             labels = [f"{at} {layer.operator}" for at, layer in enumerate(self.layers)]
             axes.set_xticks(range(len(labels)), labels, rotation=90)
         else:
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes.locator_params("x", integer=True)
             axes.set_xlabel("layer")
         figure.suptitle(self._verdict(), parse_math=False, fontsize="medium")
-        if path is not None:
-            image = io.BytesIO()
-            figure.savefig(image, format=Path(path).suffix[1:] or "png")
-            write_atomically(path, image.getvalue())
-        return figure
+        return save_figure(figure, path)
 
     def _verdict(self) -> str:
-        subject = f"{self.target} against {self.against}"
+        subject = f"{self.target} against {self.against}{' arithmetic on the same weights' * (self.against == 'float')}"
         if (layer := self.first_departure) is None:
             return f"{subject}: no layer departs."
         name = printable(layer.name, _NAME_WIDTH)
@@ -118,18 +110,22 @@ class Comparison:
 
 
 def compare(
-    graph: Graph, *inputs: Any, against: TargetLike = "float", isolated: bool = False, min_snr: float = 20.0
+    graph: Graph, *inputs: Any, against: TargetLike | Graph = "float", isolated: bool = False, min_snr: float = 20.0
 ) -> Comparison:
     """Runs `graph` beside a reference, and measures how far each layer is from it.
 
-    Against a target, a layer departs if any code differs. Against "float", rounding makes codes differ
+    Against a target, a layer departs if any code differs. Against "float" or another graph, rounding makes codes differ
     everywhere, so a layer departs if its signal-to-noise ratio is below `min_snr`.
+
+    A graph holds its weights only as codes, so "float" cannot show what rounding them has cost. `nn.diagnose` does, and
+    so does a graph with more bits as the reference.
 
     Args:
         graph: from `capture` or `tflite.load`.
         inputs: as for calling the graph, at any batch size.
-        against: another target; or "float", for the operators' float meanings on the dequantized inputs and
-            weights, with nothing rounded or saturated.
+        against: another target; "float", for the operators' float meanings on the dequantized inputs and
+            weights, with no result rounded or saturated; or another graph of the same model, of which the layers
+            with the same name and shape are compared.
         isolated: feed each reference layer the graph's own operands, so that errors do not carry forward.
         min_snr: in decibels.
 
@@ -144,19 +140,20 @@ def compare(
     """
     if not isinstance(graph, Graph):
         raise TypeError(f"compare: expected a jq.Graph, got a {type(graph).__name__}. Freeze it with jq.capture first.")
-    if not isinstance(against, Target) and not (isinstance(against, str) and against in ("float", *TARGETS)):
+    if not isinstance(against, Target | Graph) and not (isinstance(against, str) and against in ("float", *TARGETS)):
         raise ValueError(
-            f"compare: got against={against!r}. Choose 'float' or a target: {', '.join(map(repr, TARGETS))}."
+            f"compare: got against={against!r}. Choose 'float', a Graph or a target: {', '.join(map(repr, TARGETS))}."
         )
     structure, constants = parts(graph)
-    other = None if against == "float" else parts(graph.with_target(against))[0]
     nodes = [node for node in structure.nodes if structure.tensors[node.output].dtype.kind in "iu"]
-    everything = (*structure.inputs, *(node.output for node in structure.nodes))
+    if isinstance(against, Graph):
+        layers = _against_graph(graph, against, nodes, inputs, isolated)
+        first = next((layer for layer in layers if not layer.snr >= min_snr), None)
+        return Comparison(_spelled(structure.target), "another graph", layers, first)
+    other = None if against == "float" else parts(graph.with_target(against))[0]
 
     def measure(*inputs: Operand) -> list[jax.Array]:
-        results = run.evaluate(structure, constants, inputs, run.Request(everything, False))
-        own = {index: structure.tensors[index].holding(data) for index, data in constants.items()}
-        own |= {index: as_operand_of(structure.tensors[index], data) for index, data in zip(everything, results)}
+        own = _everything(structure, constants, inputs)
         reference = dict(own)
         for node in structure.nodes:
             operands = [(own if isolated else reference)[index] for index in node.inputs]
@@ -173,12 +170,69 @@ def compare(
             )
         ]
 
-    operands = run.checked_inputs(structure, inputs)
-    totals = iter(jax.device_get(jax.jit(lambda xs: run.at_any_batch_size(structure, measure, xs))(operands)))
-    layers = tuple(_layer(node, *(np.asarray(next(totals), np.float64) for _ in range(6))) for node in nodes)
+    layers = _measured(structure, nodes, measure, inputs)
     departing = (layer for layer in layers if (not layer.snr >= min_snr if other is None else layer.differing))
     names = [_spelled(each) for each in (structure.target, "float" if other is None else other.target)]
     return Comparison(names[0], names[1], layers, next(departing, None))
+
+
+def _against_graph(
+    graph: Graph, other: Graph, nodes: Sequence[Node], inputs: Sequence[Any], isolated: bool
+) -> tuple[LayerComparison, ...]:
+    (structure, constants), (theirs, their_constants) = parts(graph), parts(other)
+
+    def keys(of: Structure) -> dict[Any, int]:
+        results = {(node.name, of.tensors[node.output].shape[1:]): node.output for node in of.nodes}
+        return results | {(at, of.tensors[index].shape[1:]): index for at, index in enumerate(of.inputs)}
+
+    their_keys = keys(theirs)
+    twins = {index: their_keys[key] for key, index in keys(structure).items() if key in their_keys}
+    nodes = [node for node in nodes if node.output in twins]
+    if not nodes or len(theirs.inputs) != len(structure.inputs) or not twins.keys() >= set(structure.inputs):
+        raise ValueError(
+            f"compare: {graph} and {other} have other inputs, or no layer with the same name and shape. Compare two "
+            "graphs of one model, both captured or both loaded."
+        )
+
+    def measure(*inputs: Operand) -> list[jax.Array]:
+        own = _everything(structure, constants, inputs)
+        # Bare codes mean something only with this graph's parameters.
+        given = [x if _is_real(x) else own[index] for index, x in zip(structure.inputs, inputs)]
+        reference = _everything(theirs, their_constants, given)
+        if isolated:
+            ours = {twin: own[index] for index, twin in twins.items()}
+            for node in theirs.nodes:
+                operands = [_like(reference[at], ours[at]) if at in ours else reference[at] for at in node.inputs]
+                out = theirs.tensors[node.output].qparams
+                reference[node.output] = apply(node.op, *operands, out=out, target=node.target)
+        unrounded = (_meaning(node, [own[at] for at in node.inputs]) for node in nodes)
+        pairs = ((own[node.output], _real(reference[twins[node.output]])) for node in nodes)
+        return [total for pair, exact in zip(pairs, unrounded) for total in _totals(*pair, exact)]
+
+    return _measured(structure, nodes, measure, inputs)
+
+
+def _everything(structure: Structure, constants: Mapping[int, Any], inputs: Sequence[Operand]) -> dict[int, Operand]:
+    wanted = (*structure.inputs, *(node.output for node in structure.nodes))
+    results = run.evaluate(structure, constants, inputs, run.Request(wanted, False))
+    values = {index: structure.tensors[index].holding(data) for index, data in constants.items()}
+    return values | {index: as_operand_of(structure.tensors[index], data) for index, data in zip(wanted, results)}
+
+
+def _is_real(x: Operand) -> bool:
+    return isinstance(x, QArray) or jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def _like(model: Operand, x: Operand) -> Operand:
+    return quantize(_real(x), model.qparams) if isinstance(model, QArray) else _real(x)
+
+
+def _measured(
+    structure: Structure, nodes: Sequence[Node], measure: Callable[..., list[jax.Array]], inputs: Sequence[Any]
+) -> tuple[LayerComparison, ...]:
+    operands = run.checked_inputs(structure, inputs)
+    totals = iter(jax.device_get(jax.jit(lambda xs: run.at_any_batch_size(structure, measure, xs))(operands)))
+    return tuple(_layer(node, *(np.asarray(next(totals), np.float64) for _ in range(6))) for node in nodes)
 
 
 def _spelled(target: Any) -> str:

@@ -1,7 +1,9 @@
 """Quantization-aware Flax NNX models."""
 
 from .._convert.accuracy import AccuracyWarning
+from .._convert.report import Diagnosis
 from .._convert.rules import Rule
+from ._accuracy import diagnose, search_rules
 from ._checkpoints import restore
 from ._graph_model import from_graph
 from ._layers import (
@@ -25,16 +27,19 @@ __all__ = [
     "AvgPool",
     "Conv",
     "Dense",
+    "Diagnosis",
     "GlobalAvgPool",
     "MaxPool",
     "Quantize",
     "QuantizedModel",
     "Range",
     "Rule",
+    "diagnose",
     "freeze_batch_norm",
     "freeze_ranges",
     "from_graph",
     "quantize_model",
     "restore",
+    "search_rules",
     "set_target",
 ]

@@ -43,6 +43,11 @@ class FoldableBatchNorm(Averaging):
         scale, bias = (parameter[...].reshape(mean.shape) for parameter in (self.scale, self.bias))
         return _normalize(activation, x, scale, bias, mean, jax.lax.rsqrt(variance + self.epsilon))
 
+    def sizes(self) -> jax.Array:
+        """The magnitudes of the factors that `fold` applies, with none so small that its channel gets no code."""
+        sizes = jax.lax.stop_gradient(jnp.abs(self.scale[...]) * jax.lax.rsqrt(self.var[...] + self.epsilon))
+        return jnp.where(sizes.max() > 0, jnp.maximum(sizes, sizes.max() / 64), 1)
+
     def fold(self, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
         state = (variable.get_value() for variable in (self.scale, self.bias, self.mean, self.var))
         return _folded(kernel, *state, self.epsilon)

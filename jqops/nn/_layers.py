@@ -14,9 +14,11 @@ from jax.typing import DTypeLike
 
 from .._arrays.qarray import QArray
 from .._arrays.window import Padding, Sizes, pair
+from .._convert.rules import is_acl
 from .._core.operator import check_activation
 from .._graph.finite import finite
 from .._ir.ir import naming
+from .._ops.adaptive_pool import global_avg_pool2d
 from .._ops.bias import quantize_kernel
 from .._ops.conv import conv2d
 from .._ops.elementwise import add
@@ -88,6 +90,7 @@ class _LinearLayer(_RangedLayer):
         batch_norm: bool,
         activation: str | None,
         weight_bits: int,
+        per_channel: bool | None,
         ranges: RangeMode | Range,
         dtype: DTypeLike,
         rngs: nnx.Rngs,
@@ -101,7 +104,9 @@ class _LinearLayer(_RangedLayer):
             )
         if not isinstance(rngs, nnx.Rngs):
             raise TypeError(f"{type(self).__name__}: got rngs={rngs!r}. Expected an nnx.Rngs, such as nnx.Rngs(0).")
-        self.weight_bits = weight_bits
+        if per_channel not in (None, True, False):
+            raise ValueError(f"{type(self).__name__}: got per_channel={per_channel!r}. Expected True, False or None.")
+        self.weight_bits, self.per_channel = weight_bits, per_channel
         self.kernel = nnx.Param(nnx.initializers.lecun_normal()(rngs.params(), shape, jnp.float32))
         has_bias = use_bias and not batch_norm
         self.bias = nnx.Param(jnp.zeros(shape[-1], jnp.float32)) if has_bias else nnx.data(None)
@@ -110,20 +115,23 @@ class _LinearLayer(_RangedLayer):
     def _linear(self, operator: Callable[..., Any], x: QArray) -> QArray:
         self._require_quantized(x)
         kernel, bias = self.kernel.get_value(), None if self.bias is None else self.bias.get_value()
+        axis = -1 if (not is_acl(self.target) if self.per_channel is None else self.per_channel) else None
         with naming(type(self).__name__):
             if self.batch_norm is not None and self.batch_norm.live:
-                # A scale for each channel makes these the codes that the folded kernel will have, up to sign.
-                weights = quantize_kernel(kernel, bits=self.weight_bits)
+                # A scale for each channel makes these the codes that the folded kernel will have, up to sign. Under
+                # one scale, the channels need the sizes that folding gives them.
+                sizes = None if axis else self.batch_norm.sizes()
+                weights = quantize_kernel(kernel if axis else _each(kernel, sizes), bits=self.weight_bits, axis=axis)
                 if x.dtype.itemsize == 1:
                     sums = dequantize(operator(x, weights, out="accumulator", target=self.target))
                 else:  # the sums may not fit in int32
                     sums = operator(dequantize(x), dequantize(weights))
-                y = self.batch_norm(sums, self.activation)
+                y = self.batch_norm(sums if sizes is None else _each(sums, 1 / sizes), self.activation)
                 return quantize(y, self.range.observe(y))  # rounds like the rescale that it stands in for
             if self.batch_norm is not None:
                 kernel, bias = self.batch_norm.fold(kernel)
             kernel, bias = (finite(x, f"a weight of the layer with a kernel of {kernel.shape}") for x in (kernel, bias))
-            weights = quantize_kernel(kernel, bits=self.weight_bits, bias=bias, input_qparams=x.qparams)
+            weights = quantize_kernel(kernel, bits=self.weight_bits, axis=axis, bias=bias, input_qparams=x.qparams)
             out = Observed(self.range.observe) if self.range.observing else self.range.qparams
             return operator(x, weights, bias, out=out, activation=self.activation, target=self.target)
 
@@ -143,7 +151,9 @@ class Conv(_LinearLayer):
         use_bias: whether to add a bias. A BatchNorm brings its own.
         batch_norm: whether a BatchNorm comes before the activation.
         activation: None, "relu", "relu6", "relu_n1_to_1" or "relu_0_to_1".
-        weight_bits: from 2 to 8. Weights are symmetric, with a scale for each output channel.
+        weight_bits: from 2 to 8. Weights are symmetric.
+        per_channel: whether the kernel has a scale for each output channel, or one in all. By default it has, but
+            for the target "acl".
         ranges: as for `Quantize`, and so is `dtype`.
     """
 
@@ -161,6 +171,7 @@ class Conv(_LinearLayer):
         batch_norm: bool = False,
         activation: str | None = None,
         weight_bits: int = 8,
+        per_channel: bool | None = None,
         ranges: RangeMode | Range = "moving",
         dtype: DTypeLike = jnp.int8,
         rngs: nnx.Rngs,
@@ -171,7 +182,7 @@ class Conv(_LinearLayer):
                 f"out_features={out_features}."
             )
         shape = (*pair("Conv", "kernel_size", kernel_size), in_features // groups, out_features)
-        super().__init__(shape, use_bias, batch_norm, activation, weight_bits, ranges, dtype, rngs)
+        super().__init__(shape, use_bias, batch_norm, activation, weight_bits, per_channel, ranges, dtype, rngs)
         self.strides, self.dilation = pair("Conv", "strides", strides), pair("Conv", "dilation", dilation)
         self.padding, self.groups = _hashable(padding), groups
 
@@ -192,12 +203,13 @@ class Dense(_LinearLayer):
         batch_norm: bool = False,
         activation: str | None = None,
         weight_bits: int = 8,
+        per_channel: bool | None = None,
         ranges: RangeMode | Range = "moving",
         dtype: DTypeLike = jnp.int8,
         rngs: nnx.Rngs,
     ) -> None:
         shape = (in_features, out_features)
-        super().__init__(shape, use_bias, batch_norm, activation, weight_bits, ranges, dtype, rngs)
+        super().__init__(shape, use_bias, batch_norm, activation, weight_bits, per_channel, ranges, dtype, rngs)
 
     def __call__(self, x: QArray) -> QArray:
         return self._linear(dense, x)
@@ -220,12 +232,18 @@ class Add(_RangedLayer):
 
 
 class GlobalAvgPool(_RangedLayer):
-    """The mean over all axes between the batch and the channels, as `jq.mean`, with a range of its own."""
+    """The mean over all axes between the batch and the channels, as `jq.mean`, with a range of its own.
+
+    The target "acl" has no such operator. There, NHWC data keeps its range, through `jq.global_avg_pool2d`.
+    """
 
     def __init__(self, *, ranges: RangeMode | Range = "moving", dtype: DTypeLike = jnp.int8) -> None:
         super().__init__(ranges, dtype)
 
     def __call__(self, x: QArray) -> QArray:
+        self._require_quantized(x)
+        if x.ndim == 4 and is_acl(self.target):
+            return global_avg_pool2d(x, keepdims=False, target=self.target)
         return self._apply(functools.partial(mean, axis=tuple(range(1, x.ndim - 1))), x)
 
 
@@ -275,6 +293,10 @@ def freeze_batch_norm(model: nnx.Module) -> None:
 def freeze_ranges(model: nnx.Module) -> None:
     """Stops every range from following the data, in train mode too. Learned scales go on learning."""
     model.set_attributes(frozen_range=True, raise_if_not_found=False)
+
+
+def _each(x: jax.Array, factors: Any) -> jax.Array:
+    return x * jnp.expand_dims(factors, range(x.ndim - 1))
 
 
 def _hashable(option: Any) -> Any:

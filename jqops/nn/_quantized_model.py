@@ -26,6 +26,7 @@ def quantize_model(
     calibration_batches: Iterable[Any],
     *,
     rules: Sequence[Rule] = (),
+    refine: bool = False,
     calibration: str = "minmax",
     percentile: float = 99.99,
     ranges: RangeMode | None = None,
@@ -45,10 +46,13 @@ def quantize_model(
         calibration_batches: inputs of the model, without labels: arrays, or tuples of its arguments. They are
             read once.
         rules: which layers get other widths than 8 bits, or stay in float.
+        refine: win back accuracy from a bounded sample of the batches, with no labels: even out the channels, fit
+            each layer's codes and bias to the float model's results, and narrow the ranges. It changes the copy's
+            `weights`, and adds no operator and no state.
         calibration: a range covers all values ("minmax"), leaves out the tails beyond `percentile`
             ("percentile"), or has the least squared error ("mse").
         ranges: what they do in train mode, as for `Range`: "elastic", "moving", "learned" or "fixed". By default
-            they are elastic after "minmax", and fixed after a calibration that clips on purpose.
+            they are elastic after "minmax", and fixed after `refine` or a calibration that clips on purpose.
         target: whose arithmetic to use.
         call_kwargs: keyword arguments for the model's `__call__`, such as {"train": False}.
         rngs: seeds dropout; by default `nnx.Rngs(0)`.
@@ -68,7 +72,7 @@ def quantize_model(
     [('layers/0', 'dense', 'relu')]
     """
     source, variables = open_model(float_model, call_kwargs or {})
-    converter, bounds, mode, target = convert(
+    converter, bounds, mode, target, weights = convert(
         "quantize_model",
         source,
         [variable.get_raw_value() for variable in variables],
@@ -80,7 +84,9 @@ def quantize_model(
         target=target,
         check_accuracy=check_accuracy,
         progress=progress,
+        refine=refine,
     )
+    variables = [variable.replace(weight) for variable, weight in zip(variables, weights)]
     program = converter.first_program
     tracked = {name: Range(mode, initial=bounds[name], dtype=x.code_type) for name, x in program.ranges.items()}
     stream = (rngs or nnx.Rngs(0))["dropout"].fork() if program.has_dropout else None

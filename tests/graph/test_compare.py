@@ -71,3 +71,24 @@ def test_plot_keeps_names_as_text(tmp_path):
     assert [axes.patches[0].get_height() for axes in figure.axes] == [30, 1, 12.5, 0]
     assert layer.name in figure.get_suptitle()
     assert ElementTree.parse(tmp_path / "layers.svg").getroot().tag.endswith("svg")
+
+
+def test_against_another_graph_judges_the_weights():
+    weights = np.random.default_rng(2).normal(size=(6, 6)) / 3
+
+    def graph_with(bits):
+        def two_layers(x):
+            y = jq.dense(jq.relu(x), jq.quantize_kernel(weights, bits=bits), out=MIDDLE)
+            return jq.dense(y, jq.quantize_kernel(weights), out=MIDDLE)
+
+        return jq.capture(two_layers, jq.QArray(X.codes[:1], IN))
+
+    narrow, wide = graph_with(2), graph_with(8)
+    found = jq.compare(narrow, X, against=wide)
+    ours, theirs = (np.asarray(graph.intermediates(X)["dense"].codes, int) for graph in (narrow, wide))
+    assert found.first_departure is found.layers[1]
+    assert (found.layers[1].differing, found.layers[1].largest) == (np.sum(ours != theirs), np.abs(ours - theirs).max())
+    assert found.layers[2].differing > 0 == jq.compare(narrow, X.codes, against=wide, isolated=True).layers[2].differing
+    assert "weights is not judged" in str(jq.compare(narrow, X)) and "not judged" not in str(found)
+    with pytest.raises(ValueError, match="no layer with the same name and shape"):
+        jq.compare(narrow, X, against=jq.capture(jq.tanh, X))

@@ -1,0 +1,138 @@
+"""Ranks the layers by the error that rounding each one alone makes in the model's results."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from . import selection
+from .examples import Constants, Piece, Walk
+from .network import Bounds, Layer
+from .report import Diagnosis, LayerHarm
+from .rules import Rule
+from .sensitivity import Channels, Probe, by_channel, probed, shown
+
+# Gradients say what a small error does. The worst are not small, so they are run through the model.
+_CONFIRMED, _MOST_RUNS = 3, 8
+# The largest channel over the median one, and the largest value over the root mean square.
+_OUTLIER_CHANNEL, _OUTLIER_WEIGHT, _OUTLIER_ACTIVATION = 6, 10, 30
+
+
+class _Part(NamedTuple):
+    layer: Layer
+    name: Literal["weights", "activations"]
+
+
+def diagnose(
+    pieces: Sequence[Piece], weights: Sequence[Any], bounds: Mapping[str, Bounds], for_acl: bool, progress: bool | None
+) -> Diagnosis:
+    trials = _Trials(probed(pieces), weights, bounds)
+    squares = trials.estimate(progress)
+    unknown, confirmed = [part for part in squares if part.layer not in trials.reached], set[_Part]()
+    for part in shown(unknown, "Trying", "layer", progress) if unknown else ():
+        squares[part] = trials.run({part})
+    for _ in range(_MOST_RUNS):
+        worst = sorted(squares, key=squares.__getitem__, reverse=True)[:_CONFIRMED]
+        if (next_one := next((x for x in worst if x not in confirmed and x not in unknown), None)) is not None:
+            squares[next_one] = trials.run({next_one})
+            confirmed.add(next_one)
+    paths, found = selection.rule_paths(pieces[0].network), []
+    for (layer, part), square in sorted(squares.items(), key=lambda item: -item[1]):
+        if part == "weights":
+            bits, (cause, remedy) = layer.weight_bits, _of_weights(layer, trials.constants(layer)[0], paths, for_acl)
+            if bits == 8 and layer.is_linear and trials.reads_outlier_channel(layer):
+                cause = "an outlier channel"  # whose weights are small to match, and so get few codes
+        else:
+            bits, cause = 8 * np.dtype(layer.dtype).itemsize, trials.cause(layer)
+            wide = [paths[x] for x in selection.wide_together(layer)]
+            helps = bits == 8 and cause != "saturation" and wide and not for_acl
+            remedy = Rule(selection.covering(wide), activation_bits=16) if helps else None
+        found.append(LayerHarm(layer.name, part, bits, math.sqrt(square), cause, remedy))
+    return Diagnosis(math.sqrt(trials.run(squares.keys())), tuple(found))
+
+
+class _Trials:
+    """Gives squared errors, as shares of the power of the float results."""
+
+    def __init__(self, pieces: Sequence[Piece], weights: Sequence[Any], bounds: Mapping[str, Bounds]) -> None:
+        self._pieces, self.constants = pieces, Constants(weights)
+        self._probe = Probe(pieces, self.constants)
+        self._grids = {layer: grid for layer in pieces[0].network.layers if (grid := layer.grid(bounds))}
+        self._rounded = functools.cache(lambda layer: layer.rounded(self.constants(layer)))
+        self._channels: dict[Layer, Channels] = collections.defaultdict(Channels)
+        # The share of each layer's estimate that clipping alone makes.
+        self._clipping: dict[Layer, float] = {}
+        # The layers that a gradient reaches. None passes a function with jumps.
+        self.reached: set[Layer] = set()
+
+    def estimate(self, progress: bool | None) -> dict[_Part, float]:
+        squares: dict[_Part, float] = collections.defaultdict(float)
+        clipping: dict[Layer, float] = collections.defaultdict(float)
+        for piece in shown(self._pieces, "Diagnosing", "batch", progress):
+            for visit in self._probe.visits(piece):
+                layer, result = visit.layer, visit.result
+                if layer not in self.reached and visit.gradient.any():
+                    self.reached.add(layer)
+                if layer.has_weights:
+                    error = np.asarray(layer.in_float(visit.operands, self._rounded(layer))) - result
+                    squares[_Part(layer, "weights")] += visit.squared_change(error, piece.examples)
+                if grid := self._grids.get(layer):
+                    self._channels[layer].add(visit)
+                    squares[_Part(layer, "activations")] += visit.squared_change(grid(result) - result, piece.examples)
+                    inside = result.clip(grid.low - grid.step / 2, grid.high + grid.step / 2)
+                    clipping[layer] += visit.squared_change(inside - result, piece.examples)
+        self._clipping = {layer: x / (squares[_Part(layer, "activations")] or 1) for layer, x in clipping.items()}
+        return {part: square / (self._probe.power or 1) for part, square in squares.items()}
+
+    def run(self, parts: Collection[_Part]) -> float:
+        """With just these rounded."""
+
+        def compute(layer: Layer, operands: Sequence[Any]) -> Any:
+            constants: Callable[[Layer], Any] = self._rounded if (layer, "weights") in parts else self.constants
+            result = layer.in_float(operands, constants(layer))
+            return self._grids[layer](result) if (layer, "activations") in parts else result
+
+        total = 0.0
+        for piece, expected in zip(self._pieces, self._expected):
+            actual = Walk(piece, compute).results()
+            total += self._probe.power_of([np.subtract(a, b, dtype=np.float64) for a, b in zip(actual, expected)])
+        return total / (self._probe.power or 1) if math.isfinite(total) else math.inf
+
+    @functools.cached_property
+    def _expected(self) -> list[list[Any]]:
+        return [Walk(piece, self.constants.in_float).results() for piece in self._pieces]
+
+    def reads_outlier_channel(self, layer: Layer) -> bool:
+        seen = self._channels.get(layer.sources[0])
+        return layer.groups == 1 and seen is not None and _has_outlier_channel(seen.reach)
+
+    def cause(self, layer: Layer) -> str:
+        seen, grid = self._channels[layer], self._grids[layer]
+        reach = np.maximum(seen.high, -seen.low.clip(grid.low))
+        if self._clipping[layer] > 0.5:
+            return "saturation"
+        if _has_outlier_channel(reach):
+            return "an outlier channel"
+        typical = math.sqrt(seen.squares.sum() / max(seen.nonzero.sum(), 1))
+        return "outlier values" if max(grid.high, -grid.low) > _OUTLIER_ACTIVATION * typical > 0 else "few bits"
+
+
+def _has_outlier_channel(sizes: np.ndarray) -> bool:
+    live = np.sort(sizes[sizes > 0])
+    return len(live) > 1 and live[-1] > _OUTLIER_CHANNEL * live[(len(live) - 1) // 2]
+
+
+def _of_weights(layer: Layer, kernel: Any, paths: Mapping[Layer, str], for_acl: bool) -> tuple[str, Rule | None]:
+    sizes = np.abs(by_channel(kernel), dtype=np.float64)
+    wider = Rule(paths[layer], weight_bits=8) if layer.weight_bits < 8 else None
+    if layer.is_linear and not layer.per_channel and _has_outlier_channel(sizes.max(0)):
+        return "an outlier channel", wider if for_acl else Rule(paths[layer], per_channel=True)
+    largest = sizes.max(0 if layer.per_channel else None, keepdims=True)
+    shares = (sizes / np.where(largest > 0, largest, 1))[sizes > 0]
+    has_outliers = shares.size and np.median(shares) * 2 * _OUTLIER_WEIGHT < 1
+    return "outlier values" if has_outliers and layer.weight_bits > 4 else "few bits", wider

@@ -1,0 +1,158 @@
+"""How much an error in each layer's result changes the model's results, from one backward pass for all layers.
+
+The results are given random signs as their cotangent. With g the gradient that reaches a layer, (g · e)² is then on
+average the squared change that a small error e there makes in the results.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from tqdm.auto import tqdm
+
+from .examples import Constants, Piece, Walk, spread
+from .network import Layer
+
+_EXAMPLES_FOR_SIZES = 8
+# A backward pass takes so many examples, or more while their activations are few.
+_PROBED_EXAMPLES, _PROBED_VALUES = 32, 1 << 26
+_SAMPLED_ROWS = 1024
+
+
+class Visit(NamedTuple):
+    layer: Layer
+    operands: list[Any]
+    result: np.ndarray
+    gradient: np.ndarray
+
+    def squared_change(self, error: np.ndarray, examples: int) -> float:
+        """Each example has results of its own, so each gives an estimate."""
+        rows = examples if error.shape[:1] == (examples,) else 1
+        changes = np.einsum("ij,ij->i", self.gradient.reshape(rows, -1), error.reshape(rows, -1))
+        return float(np.square(changes, dtype=np.float64).sum())
+
+
+class Probe:
+    """Measures changes in the model's results against their sizes, so that every result counts alike."""
+
+    def __init__(self, pieces: Sequence[Piece], constants: Constants) -> None:
+        self._constants, self._random = constants, np.random.default_rng(0)
+        results = [Walk(piece, constants.in_float).results() for piece in spread(pieces, _EXAMPLES_FOR_SIZES)]
+        self._factors = [(sum(map(_power, same)) or 1.0) ** -0.5 for same in zip(*results)]
+        # Of the results of all the pieces that were visited.
+        self.power = 0.0
+
+    def power_of(self, results: Sequence[Any]) -> float:
+        return sum(factor**2 * _power(y) for factor, y in zip(self._factors, results))
+
+    def visits(self, piece: Piece) -> Iterator[Visit]:
+        """Every layer that gives floats, the last first."""
+        network, walk = piece.network, Walk(piece, self._constants.in_float)
+        values = {layer: walk.advance() for layer in network.layers}
+        self.power += self.power_of([values[layer] for layer in network.results])
+        gradients: dict[Layer, Any] = {
+            layer: self._random.choice(np.array([-factor, factor], np.float32), layer.shape)
+            for layer, factor in zip(network.results, self._factors)
+        }
+        for layer in reversed(network.layers):
+            result, gradient = np.asarray(values.pop(layer)), gradients.pop(layer, None)
+            if not jnp.issubdtype(result.dtype, jnp.floating):
+                continue
+            operands = [values[x] for x in layer.sources]
+            if gradient is None:
+                gradient = np.zeros_like(result)
+            elif any(x.sources for x in layer.sources):
+                for x, part in zip(layer.sources, layer.gradients(operands, self._constants(layer), gradient)):
+                    if part is not None:
+                        gradients[x] = gradients[x] + np.asarray(part) if x in gradients else np.asarray(part)
+            if not np.isfinite(gradient.sum()):  # as at the root of zero
+                gradient = np.nan_to_num(gradient, posinf=0, neginf=0)
+            yield Visit(layer, operands, result, gradient)
+
+
+def _power(x: Any) -> float:
+    return float(np.square(np.asarray(x, np.float64)).sum())
+
+
+def by_channel(x: Any) -> np.ndarray:
+    """As rows, with the last axis for the channels."""
+    array = np.asarray(x)
+    return array.reshape(-1, (1, *array.shape)[-1])
+
+
+@dataclasses.dataclass
+class Channels:
+    """What one layer's result holds, for each index of its last axis."""
+
+    low: Any = np.inf
+    high: Any = -np.inf
+    # Sums over the rows of the pieces that had a backward pass.
+    rows: int = 0
+    total: Any = 0.0
+    squares: Any = 0.0
+    nonzero: Any = 0
+    # The squared change in the model's results from noise of unit variance. Zeros are exact, and get none.
+    sensitivity: Any = 0.0
+    samples: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+    def widen(self, result: Any) -> None:
+        x = by_channel(result)
+        self.low, self.high = np.minimum(self.low, x.min(0)), np.maximum(self.high, x.max(0))
+
+    def add(self, visit: Visit) -> None:
+        self.widen(visit.result)
+        x = by_channel(visit.result)
+        gradient = by_channel(visit.gradient) * (nonzero := x != 0)
+        self.rows += len(x)
+        self.total += np.einsum("ij->j", x).astype(np.float64)
+        self.squares += np.einsum("ij,ij->j", x, x).astype(np.float64)
+        self.nonzero += nonzero.sum(0, np.int32).astype(np.int64)
+        self.sensitivity += np.einsum("ij,ij->j", gradient, gradient).astype(np.float64)
+
+    @property
+    def sample(self) -> np.ndarray:
+        """Some rows, of a linear layer."""
+        return np.concatenate(self.samples)
+
+    @property
+    def variance(self) -> np.ndarray:
+        return np.maximum(self.squares / self.rows - (self.total / self.rows) ** 2, 0)
+
+    @property
+    def reach(self) -> np.ndarray:
+        return np.maximum(self.high, -self.low).astype(np.float64)
+
+
+def shown(items: Iterable[Any], title: str, unit: str, progress: bool | None) -> Iterable[Any]:
+    return tqdm(items, title, unit=unit, disable=None if progress is None else not progress)
+
+
+def probed(pieces: Sequence[Piece]) -> list[Piece]:
+    """Those that get a backward pass."""
+    affordable = _PROBED_VALUES * pieces[0].examples // sum(layer.size for layer in pieces[0].network.layers)
+    return spread(pieces, max(_PROBED_EXAMPLES, affordable))
+
+
+def survey(pieces: Sequence[Piece], constants: Constants, progress: bool | None) -> tuple[dict[Layer, Channels], float]:
+    """The channels of each layer of the commonest shape, and the power of the results, for the sensitivities' unit."""
+    network, probe, random = pieces[0].network, Probe(pieces, constants), np.random.default_rng(0)
+    backward = {id(piece) for piece in probed(pieces)}
+    found: dict[Layer, Channels] = collections.defaultdict(Channels)
+    for piece in shown([piece for piece in pieces if piece.network is network], "Measuring", "batch", progress):
+        if id(piece) not in backward:
+            walk = Walk(piece, constants.in_float)
+            for layer in network.layers:
+                found[layer].widen(walk.advance())
+            continue
+        for visit in probe.visits(piece):
+            found[visit.layer].add(visit)
+            if visit.layer.is_linear:
+                rows = by_channel(visit.result)
+                chosen = random.permutation(len(rows))[: -(-_SAMPLED_ROWS // len(backward))]
+                found[visit.layer].samples.append(rows[chosen])
+    return dict(found), probe.power
