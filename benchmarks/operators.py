@@ -30,6 +30,14 @@ def _checked_beside_xnnpack(
         return blocking(run, jax.device_put(codes)), peers.xnnpack(path, codes)
 
 
+def product_rate(rounds: int) -> float:
+    """Multiply-accumulates in a millisecond, for a deep product whose weights stay in cache."""
+    qparams, (rows, depth, columns) = jq.QParams(1.0), (1536, 512, 128)
+    kernel = jq.QArray(np.ones((depth, columns), np.int8), qparams)
+    run = jax.jit(lambda codes: jq.dense(jq.QArray(codes, qparams), kernel, out=qparams).codes)
+    return rows * depth * columns / race({OURS: blocking(run, jnp.zeros((rows, depth), np.int8))}, rounds)[OURS]
+
+
 def _dense(rows: int, features: int, outputs: int, rounds: int, transposed: bool) -> Row:
     rng, work = np.random.default_rng(0), f"dense, {rows}×{features}×{outputs}" + ", transposed input" * transposed
     codes = rng.integers(-128, 128, (features, rows) if transposed else (rows, features), np.int8)

@@ -132,7 +132,7 @@ def check(case):
             return Outcome("refused", str(refusal))
     poor = [str(each.message) for each in warned if each.category is nn.AccuracyWarning]
     few = tuple(x[:OTHER_SIZE] for x in case.inputs)
-    graph = jq.capture(model, *(x[:1] for x in few))
+    graph = jq.capture(model, *(x[:1] for x in few)).with_implementation("native")
     codes = [np.asarray(y.codes) for y in graph(*(np.float32(x) if x.dtype == np.uint8 else x for x in case.inputs))]
     results = [
         (y.astype(np.int32) - tensor.qparams.zero_point).astype(np.float32) * tensor.qparams.scale
