@@ -33,7 +33,7 @@ def _checked_beside_xnnpack(
 def product_rate(rounds: int) -> float:
     """Multiply-accumulates in a millisecond, for a deep product whose weights stay in cache."""
     qparams, (rows, depth, columns) = jq.QParams(1.0), (1536, 512, 128)
-    kernel = jq.QArray(np.ones((depth, columns), np.int8), qparams)
+    kernel = jq.QArray(np.random.default_rng(0).integers(-127, 128, (depth, columns), np.int8), qparams)
     run = jax.jit(lambda codes: jq.dense(jq.QArray(codes, qparams), kernel, out=qparams).codes)
     return rows * depth * columns / race({OURS: blocking(run, jnp.zeros((rows, depth), np.int8))}, rounds)[OURS]
 

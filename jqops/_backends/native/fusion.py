@@ -113,6 +113,10 @@ class Fusion:
                     *map(range, params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(shape))
                 ]
                 return self._moved(first, shape, lambda view: view.sliced(ranges))
+            case "tile":
+                space = tuple(size for pair in zip(params["reps"], first.shape) for size in pair)
+                repeated = self._broadcast(first, space, range(1, len(space), 2))
+                return _Array(repeated.x, repeated.space, shape)
             case "gather":
                 table, index = self._in_memory(first), arrays[1]
                 return _Array(Expression("take", result.dtype, (index.x,), table, first.x.known), index.space, shape)

@@ -35,9 +35,14 @@ def integer(instructions: InstructionSet, op: Operator, context: Context, *opera
     return op.integer(context, *operands)
 
 
-def slice_size(examples: int, example_bytes: int) -> int:
-    """How many examples go through a program together: equal slices, and one at least for each core."""
-    count = max(-(-examples // max(_SLICE_BYTES // max(example_bytes, 1), 1)), min(machine.cores(), examples))
+def slice_size(examples: int, example_bytes: int, weight_bytes: int) -> int:
+    """How many examples go through a program together, given the largest array of one and the largest weights.
+
+    Slices are equal, and as many for each core. With few examples and large weights, cores share out those instead.
+    """
+    count, cores = -(-examples // max(_SLICE_BYTES // max(example_bytes, 1), 1)), machine.cores()
+    if count > 1 or weight_bytes <= 2 * _SLICE_BYTES:
+        count += -count % cores
     return -(-examples // count)
 
 
@@ -49,7 +54,7 @@ def _integer(op: Operator, context: Context, *operands: Operand) -> Codes:
     def compute(instructions: InstructionSet, *operands: Operand) -> Codes:
         return integer(instructions, op, context, *operands)
 
-    return _one_call(op, compute, functools.partial(op.integer, context), operands)
+    return _one_call(op, compute, functools.partial(op.integer, context), operands, context.implementation)
 
 
 def _accumulate(op: Linear, x: QArray, kernel: QArray) -> Any:
@@ -58,7 +63,9 @@ def _accumulate(op: Linear, x: QArray, kernel: QArray) -> Any:
     )
 
 
-def _one_call(op: Operator, compute: Callable[..., Any], reference: Callable[..., Any], operands: Any) -> Any:
+def _one_call(
+    op: Operator, compute: Callable[..., Any], reference: Callable[..., Any], operands: Any, name: Any = None
+) -> Any:
     """`compute` on the operands that are data. The reference takes what has no kernel, such as empty arrays."""
     arrays = [getattr(x, "codes", x) for x in operands]
     if any(jax.export.is_symbolic_dim(size) for x in arrays for size in x.shape):
@@ -70,7 +77,7 @@ def _one_call(op: Operator, compute: Callable[..., Any], reference: Callable[...
     examples = in_slice = 1
     if isinstance(op, Conv):
         examples = shape[0]
-        in_slice = slice_size(examples, max(math.prod(shape), arrays[0].size) // examples)
+        in_slice = slice_size(examples, max(math.prod(shape), arrays[0].size) // examples, arrays[1].size)
     shapes = [(in_slice, *arrays[0].shape[1:])] if isinstance(op, Conv) else [arrays[at].shape for at in data]
     inputs = {Data(own, arrays[at].dtype): arrays[at] for own, at in zip(shapes, data)}
     instructions = machine.chosen()
@@ -81,8 +88,8 @@ def _one_call(op: Operator, compute: Callable[..., Any], reference: Callable[...
     try:
         operations, results = traced(on_data, [*inputs])
     except Unsupported as error:
-        if isinstance(op, Linear):
-            raise op.error(f"implementation 'native' lacks {error}. Pass implementation='xla'.") from error
+        if name is not None and NATIVE.rule("integer", op):
+            raise op.error(f"implementation 'native' lacks {error}. Drop implementation=.") from error
         return reference(*operands)
     leaves, tree = jax.tree.flatten(results)
     if not all(isinstance(x, Data) for x in leaves):

@@ -68,9 +68,16 @@ class _Shapes:
             return shape
         return (shape[0] // self.declared * examples, *shape[1:])
 
-    def bytes_of_an_example(self) -> int:
-        sizes = (math.prod(self.tensors[at].shape) * self.tensors[at].dtype.itemsize for at in self.varying)
-        return max(sizes) // self.declared
+    def in_slice(self, structure: Structure) -> int:
+        """How many examples go through a program together."""
+        # Some targets round by a value's place along the last axis, so that axis is never cut.
+        flat = any(node.op.elementwise and len(self.tensors[node.output].shape) == 1 for node in structure.nodes)
+        if self.examples <= 1 or flat or batch.obstacle(structure):
+            return self.examples
+        sizes = {at: math.prod(x.shape) * x.dtype.itemsize for at, x in enumerate(self.tensors)}
+        weights = (sizes[at] for node in structure.nodes for at in node.inputs if at not in self.varying)
+        largest = max(sizes[at] for at in self.varying) // self.declared
+        return slice_size(self.examples, largest, max(weights, default=0))
 
 
 class _Runs:
@@ -78,9 +85,7 @@ class _Runs:
 
     def __init__(self, structure: Structure, known: Mapping[int, Operand], shapes: _Shapes, platform: Platform) -> None:
         self.structure, self.values, self.shapes, self.platform = structure, dict(known), shapes, platform
-        self.instructions, self.in_slice = machine.chosen(), shapes.examples
-        if shapes.examples > 1 and batch.obstacle(structure) is None:
-            self.in_slice = slice_size(shapes.examples, shapes.bytes_of_an_example())
+        self.instructions, self.in_slice = machine.chosen(), shapes.in_slice(structure)
         self.last_read = {index: at for at, node in enumerate(structure.nodes) for index in node.inputs}
         self.last_read.update(dict.fromkeys(structure.outputs, len(structure.nodes)))
         self.nodes: list[Node] = []

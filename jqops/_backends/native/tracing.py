@@ -16,7 +16,7 @@ from .kernels.lanes import ELEMENTS, ELEMENTWISE
 from .linear import sums_p
 
 REDUCTIONS = {"reduce_sum": "add", "reduce_min": "min", "reduce_max": "max"}
-_MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev", "pad", "concatenate", "gather"}
+_MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "rev", "pad", "concatenate", "gather", "tile"}
 _IDENTITIES = {"optimization_barrier", "stop_gradient", "copy", "device_put", materialize_p.name}
 _TABLE_LOOKUP = ((), (0,), (0,))
 
@@ -116,6 +116,8 @@ def _has_kernel(name: str, params: dict[str, Any], operands: list[Any], result: 
     match name:
         case "div":
             return result.dtype.kind in "iu"  # XLA's own float division is not the correctly rounded one
+        case "sign":
+            return result.dtype.kind == "i"
         case "select_n":
             return first.dtype == bool
         case "bitcast_convert_type":

@@ -102,6 +102,7 @@ def norm(rng, x):
 
 def moves(rng, x):
     part = jq.strided_slice(x, (0, 0, -1), (None, None, None), (1, 2, -1))
+    part = jq.abs(jq.tile(part, (1, 2, 1, 3)), out=x.qparams)
     return jq.requantize(jq.pad(jq.transpose(part, (0, 3, 2, 1)), ((0, 0), (1, 0), (0, 2), (3, 1))), _out(rng, x))
 
 

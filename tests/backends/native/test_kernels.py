@@ -43,6 +43,13 @@ def guarded(size, at_start):
     return memory[page + (0 if at_start else pages - size) :][:size]
 
 
+def test_a_batch_is_not_cut_where_a_target_rounds_by_place():
+    rng, qparams = np.random.default_rng(0), jq.QParams(0.5, 128, np.uint8)
+    a, b = (random_qarray(rng, (24,), qparams) for _ in range(2))
+    graph = jq.capture(lambda a, b: jq.add(a, b, out=qparams.replace(scale=1.0), target="acl"), a, b)
+    cases.assert_same_codes(graph(a, b), graph.with_implementation("xla")(a, b))
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("layer", cases.LAYERS[:-1], ids=lambda layer: layer.__name__)
 @pytest.mark.parametrize("seed", SEEDS)
@@ -58,6 +65,8 @@ def test_nothing_outside_the_buffers_is_read_or_written(layer, seed):
         memory = [guarded(size, at_start) for size in sizes]
         memory[0][:], memory[FIRST_BUFFER][:] = program.constants, x.ravel().view(np.uint8)
         scratch = {buffer: guarded(buffer.size + program.room, at_start) for buffer in program.scratch}
+        for each in scratch.values():  # what is read before it is written must not matter, however large it is
+            each[:] = np.resize(np.uint8([0xFF, 0x7F, 0x00, 0x80] if at_start else [0x00, 0x80, 0xFF, 0x7F]), len(each))
         for launch in program.launches:
             own = [
                 scratch.get(buffer, memory[base][offset:])

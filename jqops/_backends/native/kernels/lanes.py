@@ -40,7 +40,7 @@ _INSTRUCTIONS = {
 }
 _SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
 _FOR_ANY_TYPE = {"convert_element_type", "bitcast_convert_type", "select_n", "neg", "abs", "not", "round", "clz"}
-ELEMENTWISE = {*_INSTRUCTIONS, *_SHIFTS, *_FOR_ANY_TYPE, "div", multiply_high_p.name}
+ELEMENTWISE = {*_INSTRUCTIONS, *_SHIFTS, *_FOR_ANY_TYPE, "div", "sign", multiply_high_p.name}
 
 
 class Lanes:
@@ -114,6 +114,9 @@ class Lanes:
                 return code.emit(f"fneg {a}", element, a.lanes) if kind == "f" else code.binary("sub", _zeros(a), a)
             case "abs":
                 return code.intrinsic("fabs", a) if kind == "f" else code.intrinsic("abs", a, literal(0, "i1"))
+            case "sign":
+                ones = [literal(one, element, a.lanes) for one in (-1, 1)]
+                return code.intrinsic("smin", code.intrinsic("smax", a, ones[0]), ones[1])
             case "not":
                 return code.binary("xor", a, -1)
             case "clz":

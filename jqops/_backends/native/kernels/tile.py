@@ -56,7 +56,8 @@ class Tile(NamedTuple):
             return tile_count(pixels, tile.rows) * (tile_count(channels, tile.width) * panel + row_terms)
 
         lanes = next(lanes for lanes in (4, 8, 16) if lanes >= min(channels, instructions.lanes))
-        pairings = (False, True) if may_pair and instructions.pairs else (False,)
+        # Whatever lies past the end of a run could overflow when a weight is added to it.
+        pairings = (False, True) if may_pair and instructions.pairs and run % (2 * group) == 0 else (False,)
         tiles = [
             Tile(rows, vectors, lanes, group * (1 + paired), paired)
             for rows, vectors, paired in itertools.product(
