@@ -90,7 +90,7 @@ def check_file(graph, images):
 
     with tempfile.TemporaryDirectory() as folder:
         plain, packed = Path(folder, "plain.tflite"), Path(folder, "packed.tflite")
-        tflite.save(graph, plain)
+        tflite.save(graph, plain, plan_memory=False)  # as Vela needs it
         tflite.save(graph, packed, pack_int4=True)
         interpreter, differing = runtime.Interpreter.from_file(str(packed), arena_size=1 << 25), 0
         codes, expected = np.asarray(jq.quantize(images, graph.inputs[0].qparams).codes), graph(images).codes
@@ -100,7 +100,7 @@ def check_file(graph, images):
             differing += np.count_nonzero(interpreter.get_output(0)[0] != expected[at])
         print(
             f"  file: {packed.stat().st_size / plain.stat().st_size:.3f} of int8's size; {differing} codes differ on "
-            f"TFLite Micro; off the Ethos-U: {vela.cpu_operators(packed)}, or unpacked {vela.cpu_operators(plain)}"
+            f"TFLite Micro; off the Ethos-U: {vela.cpu_operators(plain)}"
         )
 
 
