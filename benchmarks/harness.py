@@ -69,7 +69,7 @@ def machine() -> str:
     processor = next(
         (line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine()
     )
-    packages = ("jax", "flax", "ai-edge-litert", "onnxruntime", "qwix")
+    packages = ("jax", "flax", "ai-edge-litert", "onnxruntime", "qwix", "llvmlite")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     return f"{processor}, {THREADS} of {os.cpu_count()} cores; Python {platform.python_version()}, {versions}"
 
