@@ -13,7 +13,7 @@ from .examples import Examples
 from .program import Converter
 from .ranges import MODES, RangeMode, covering
 from .refine import refiner
-from .rules import Rule, is_acl
+from .rules import Rule
 from .tracing import Source
 
 
@@ -48,7 +48,7 @@ def convert(
     if ranges not in MODES:
         raise ValueError(f"{who}: got ranges={ranges!r}. Choose one of {MODES}.")
     target = get_target(target)
-    examples = Examples(converter := Converter(source, weights, tuple(rules), is_acl(target)))
+    examples = Examples(converter := Converter(source, weights, tuple(rules), target._one_scale))
     batches = examples.watching(batches) if refine else batches
     bounds, samples = calibrate(
         converter, weights, batches, target=target, method=calibration, percentile=percentile, progress=progress

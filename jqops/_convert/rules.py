@@ -9,10 +9,6 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
-
-from .._targets import Formula, Target
-
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
@@ -52,11 +48,6 @@ class Rule:
     def __repr__(self) -> str:
         options = (f"{name}={value!r}" for name, value in vars(self).items() if name != "path" and value is not None)
         return f"Rule({', '.join([repr(self.path), *options])})"
-
-
-def is_acl(target: Target) -> bool:
-    """Whether Arm Compute Library's kernels run it: they take one scale for weights, and cannot rescale a pool."""
-    return target._formula("avg_pool2d", np.dtype(np.int8)) is Formula.NEON_FLOAT
 
 
 def _selects(rule: Rule, path: str) -> bool:

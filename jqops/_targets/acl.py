@@ -18,4 +18,5 @@ TARGET = Target(
     ),
     _roundings=(("DOUBLE", Rounding.DOUBLE),),
     _formulas=(*each(Formula.NEON_FLOAT, f"add {_AVERAGES}"), *each(Formula.FLOAT32_RATIO, "conv2d dense")),
+    _one_scale=True,
 )

@@ -76,6 +76,8 @@ class Target:
     _own_roundings: tuple[tuple[str, Rounding], ...] = dataclasses.field(default=(), repr=False)
     # By operator, or by "operator/dtype" for one type of result.
     _formulas: tuple[tuple[str, Formula], ...] = dataclasses.field(default=(), repr=False)
+    # Whether its kernels take one scale for all of a layer's weights, and its pools cannot rescale.
+    _one_scale: bool = dataclasses.field(default=False, repr=False)
     # Read it through `tflite_runtime`.
     _runtime: Runtime | None = dataclasses.field(default=None, repr=False)
 

@@ -18,7 +18,7 @@ from .._convert.network import Network
 from .._convert.program import Converter
 from .._convert.refine.forecast import forecast
 from .._convert.report import Diagnosis
-from .._convert.rules import Rule, is_acl
+from .._convert.rules import Rule
 from .._targets import DEFAULT_TARGET, TargetLike, get_target
 from ._sources import open_model
 
@@ -51,12 +51,12 @@ def diagnose(
     check_options("diagnose", rules, calibration, percentile)
     source, variables = open_model(float_model, call_kwargs or {})
     weights, target = [variable.get_raw_value() for variable in variables], get_target(target)
-    examples = Examples(converter := Converter(source, weights, tuple(rules), is_acl(target)))
+    examples = Examples(converter := Converter(source, weights, tuple(rules), target._one_scale))
     batches = examples.watching(calibration_batches)
     found = calibrate(
         converter, weights, batches, target=target, method=calibration, percentile=percentile, progress=progress
     )
-    return diagnosing.diagnose(examples.pieces(), weights, found.bounds, is_acl(target), progress)
+    return diagnosing.diagnose(examples.pieces(), weights, found.bounds, target._one_scale, progress)
 
 
 def search_rules(
@@ -96,13 +96,13 @@ def search_rules(
             raise ValueError(f"search_rules: got {name}={value!r}. Expected a number from {low} to {high}.")
     source, variables = open_model(float_model, call_kwargs or {})
     weights, target = [variable.get_raw_value() for variable in variables], get_target(target)
-    if wide_activations and is_acl(target):
+    if wide_activations and target._one_scale:
         raise ValueError(
             f"search_rules: got wide_activations={wide_activations!r}, but {target.name!r} has no 16 bits."
         )
 
     def converter_for(more: Sequence[Rule]) -> Converter:
-        return Converter(source, weights, (*more, *rules), is_acl(target))
+        return Converter(source, weights, (*more, *rules), target._one_scale)
 
     # The weights are tried at one width, and their harm at the others is worked out from that.
     tried = [] if weight_bits is None else [Rule("*", weight_bits=max(math.floor(weight_bits), 4))]

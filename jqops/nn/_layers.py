@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 
 from .._arrays.qarray import QArray
 from .._arrays.window import Padding, Sizes, pair
-from .._convert.rules import is_acl
 from .._core.operator import check_activation
 from .._graph.finite import finite
 from .._ir.ir import naming
@@ -115,7 +114,7 @@ class _LinearLayer(_RangedLayer):
     def _linear(self, operator: Callable[..., Any], x: QArray) -> QArray:
         self._require_quantized(x)
         kernel, bias = self.kernel.get_value(), None if self.bias is None else self.bias.get_value()
-        axis = -1 if (not is_acl(self.target) if self.per_channel is None else self.per_channel) else None
+        axis = -1 if (not self.target._one_scale if self.per_channel is None else self.per_channel) else None
         with naming(type(self).__name__):
             if self.batch_norm is not None and self.batch_norm.live:
                 # A scale for each channel makes these the codes that the folded kernel will have, up to sign. Under
@@ -242,7 +241,7 @@ class GlobalAvgPool(_RangedLayer):
 
     def __call__(self, x: QArray) -> QArray:
         self._require_quantized(x)
-        if x.ndim == 4 and is_acl(self.target):
+        if x.ndim == 4 and self.target._one_scale:
             return global_avg_pool2d(x, keepdims=False, target=self.target)
         return self._apply(functools.partial(mean, axis=tuple(range(1, x.ndim - 1))), x)
 
