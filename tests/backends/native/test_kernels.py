@@ -13,6 +13,7 @@ import pytest
 
 import jqops as jq
 from jqops._backends.native import machine
+from jqops._backends.native.kernels.tile import Tile
 from jqops._backends.native.program import FIRST_BUFFER
 from tests.backends.native import cases
 from tests.support import FULL, random_kernel, random_qarray
@@ -41,6 +42,13 @@ def guarded(size, at_start):
     for start in (0, page + pages):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + start), page, 0) == 0
     return memory[page + (0 if at_start else pages - size) :][:size]
+
+
+def test_a_tile_that_reads_past_its_run_does_not_pair():
+    """A weight is added to each value of a paired tile, and what lies past the end may be large enough to wrap."""
+    paired = machine.INSTRUCTION_SETS["avx2-paired"]
+    tiles = [Tile.fitting(paired, 96, (1, run, 64), 2, may_pair=True) for run in range(128, 133)]
+    assert [tile.paired for tile in tiles] == [True, False, False, False, True]
 
 
 def test_a_batch_is_not_cut_where_a_target_rounds_by_place():
