@@ -8,6 +8,7 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jqops._ops.lookup import _tabulate
 from tests.support import FULL
 
 ORACLES = ("tflite_micro.python.tflite_micro.runtime", "ai_edge_litert.interpreter", "ethosu.vela.api", "onnxruntime")
@@ -54,9 +55,16 @@ def pytest_collection_modifyitems(config, items):
 
 def _compiling(quickly):
     before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", quickly)
+
+    def switch(to):
+        jax.config.update("jax_disable_most_optimizations", to)
+        # JAX would reuse a program from the other setting, which fuses other floats and so rounds a table otherwise.
+        if quickly != before:
+            _tabulate.clear_cache()
+
+    switch(quickly)
     yield
-    jax.config.update("jax_disable_most_optimizations", before)
+    switch(before)
 
 
 @pytest.fixture

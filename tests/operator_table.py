@@ -225,4 +225,4 @@ TABLE = (
 )
 
 # Public functions that are not operators.
-NOT_OPERATORS = frozenset({"capture", "compare", "get_target", "quantize_kernel"})
+NOT_OPERATORS = frozenset({"capture", "compare", "get_target", "quantize_function", "quantize_kernel"})
