@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._arithmetic.wide import multiply_high_p
 from .memory import View
 
 INT16, INT32 = np.dtype(np.int16), np.dtype(np.int32)
@@ -49,6 +50,10 @@ class Expression:
     @functools.cached_property
     def depth(self) -> int:
         return 1 + max((x.depth for x in self.operands), default=-1)
+
+    @functools.cached_property
+    def chained_products(self) -> int:
+        return (self.name == multiply_high_p.name) + max((x.chained_products for x in self.operands), default=0)
 
     @functools.cached_property
     def sums(self) -> Expression | None:

@@ -26,6 +26,8 @@ from .tracing import REDUCTIONS, Data, Operation, Repeated
 
 # A deeper expression is stored, which bounds the size of a kernel.
 _DEEPEST = 120
+# LLVM's time grows exponentially with high products that feed each other. A convolution and an addition have three.
+_MOST_CHAINED = 4
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,7 +84,7 @@ class Fusion:
                     self._store(array, own[1])
                 elif not array.x.is_cheap:
                     self._store(array)
-            elif array.x.depth > _DEEPEST:
+            elif array.x.depth > _DEEPEST or array.x.chained_products > _MOST_CHAINED:
                 self._store(array)
         self._write([(view, self._arrays[x]) for x, view in pending])
 
