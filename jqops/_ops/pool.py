@@ -63,9 +63,7 @@ class AvgPool(Pool):
 
     def meaning(self, x: jax.Array) -> jax.Array:
         x = x.astype(jnp.result_type(float, x))
-        return activate(
-            self.sums(self.window.pad(x, 0), jnp.sum) / self.counts(x.shape).astype(x.dtype), self.activation
-        )
+        return activate(self.sums(x, 0) / self.counts(x.shape).astype(x.dtype), self.activation)
 
     def check_codes(self, context: Context, x: QArray) -> None:
         if self.window.area > INT32_MAX // 2**15 - 1:
@@ -75,16 +73,15 @@ class AvgPool(Pool):
             )
 
     def integer(self, context: Context, x: QArray) -> Codes:
-        return self.finish(context, x, self.sums(self.padded(x), functools.partial(jnp.sum, dtype=np.int32)))
+        fill = x.qparams.zero_point if self.count_padding else 0
+        return self.finish(context, x, self.sums(jnp.asarray(x.codes), fill))
 
-    def padded(self, x: QArray) -> jax.Array:
-        return self.window.pad(jnp.asarray(x.codes), x.qparams.zero_point if self.count_padding else 0)
-
-    def sums(self, padded: jax.Array, add: Callable[..., jax.Array]) -> jax.Array:
-        """The sum over each window, in int32 for codes. `add` sums along axes, for a window that covers all."""
+    def sums(self, x: jax.Array, fill: Value) -> jax.Array:
+        """The sum over each window, in int32 for codes."""
+        padded, dtype = self.window.pad(x, fill), np.int32 if x.dtype.kind in "iu" else None
         if self.window.size == self.window.span == padded.shape[1:3]:
-            return add(padded, (1, 2), keepdims=True)
-        return self.window.reduce(jnp.add, padded.astype(np.int32) if padded.dtype.kind in "iu" else padded)
+            return jnp.sum(padded, (1, 2), dtype, keepdims=True)
+        return self.window.reduce(jnp.add, padded.astype(dtype) if dtype else padded)
 
     def finish(self, context: Context, x: QArray, total: jax.Array) -> Codes:
         """Codes from the sums of raw codes."""
